@@ -1,0 +1,55 @@
+cmake_minimum_required(VERSION 3.24)
+project(torchbeast LANGUAGES C CXX)
+
+set(TORCHBEAST_NATIVE_GRPC AUTO CACHE STRING "Build the gRPC C++ link: ON, OFF or AUTO")
+option(TORCHBEAST_DEVELOP "Make warnings errors, and build the C++ tests if possible" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_package(Threads REQUIRED)
+include(third_party/pybind11.cmake)
+include(third_party/grpc.cmake)
+
+add_library(warnings INTERFACE)
+target_compile_options(warnings INTERFACE
+  -Wall -Wextra -Wpedantic -Wshadow -Wconversion $<$<BOOL:${TORCHBEAST_DEVELOP}>:-Werror>)
+
+add_library(pool STATIC
+  src/cc/links/bridge_link.cc
+  src/cc/links/mailbox.cc
+  src/cc/links/shared_memory_link.cc
+  src/cc/pool/actor_pool.cc
+  src/cc/pool/column_writer.cc
+  src/cc/pool/group.cc
+  src/cc/pool/rollout_store.cc
+  src/cc/pool/row_layout.cc
+  src/cc/pool/wire.cc)
+target_include_directories(pool PUBLIC src/cc)
+target_link_libraries(pool PUBLIC Threads::Threads PRIVATE warnings)
+
+if(TORCHBEAST_HAS_GRPC)
+  add_grpc_library(batched_env proto/batched_env.proto)
+  target_sources(pool PRIVATE src/cc/links/grpc_link.cc)
+  target_link_libraries(pool PRIVATE batched_env)
+  target_compile_definitions(pool PUBLIC TORCHBEAST_NATIVE_GRPC)
+endif()
+
+pybind11_add_module(_core NO_EXTRAS
+  src/cc/bindings/link_bindings.cc
+  src/cc/bindings/module.cc
+  src/cc/bindings/pool_bindings.cc)
+target_link_libraries(_core PRIVATE pool warnings)
+
+if(TORCHBEAST_DEVELOP)
+  include(third_party/googletest.cmake)
+  if(GTest_FOUND)
+    file(GLOB test_sources CONFIGURE_DEPENDS tests/cc/*_test.cc)
+    add_executable(core_tests EXCLUDE_FROM_ALL ${test_sources})
+    target_link_libraries(core_tests PRIVATE pool warnings GTest::gtest_main)
+  endif()
+endif()

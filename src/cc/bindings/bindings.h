@@ -1,0 +1,10 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace torchbeast {
+
+void bind_links(pybind11::module_& module);
+void bind_pool(pybind11::module_& module);
+
+}  // namespace torchbeast

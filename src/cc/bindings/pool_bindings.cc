@@ -1,0 +1,133 @@
+#include <pybind11/stl.h>
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "bindings/bindings.h"
+#include "pool/actor_pool.h"
+#include "pool/rollout_store.h"
+
+namespace py = pybind11;
+
+namespace torchbeast {
+namespace {
+
+using Buffers = std::vector<py::buffer>;
+using Sizes = std::vector<size_t>;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+// Keeps Python's buffers alive and in place. Only bindings own one, so that it
+// is destroyed under the GIL and never under a lock of the pool.
+class Loan {
+ public:
+  std::vector<MutableBytes> borrow(const Buffers& buffers) {
+    std::vector<MutableBytes> arrays;
+    for (const py::buffer& buffer : buffers) {
+      const py::buffer_info& info = views_.emplace_back(buffer.request(/*writable=*/true));
+      if (PyBuffer_IsContiguous(info.view(), 'C') == 0) {
+        throw py::value_error("the pool needs contiguous arrays");
+      }
+      arrays.push_back({static_cast<char*>(info.ptr), static_cast<size_t>(info.view()->len)});
+    }
+    return arrays;
+  }
+
+ private:
+  std::vector<py::buffer_info> views_;
+};
+
+// The loan is the first base, so it outlives the pool.
+class BorrowingPool : private Loan, public ActorPool {
+ public:
+  BorrowingPool(std::shared_ptr<RolloutStore> store, size_t capacity, const Buffers& steps,
+                const Buffers& state, const Buffers& answers, const Buffers& next_state)
+      : ActorPool(std::move(store),
+                  {capacity, borrow(steps), borrow(state), borrow(answers), borrow(next_state)}) {}
+};
+
+std::vector<double> episode_returns(const RolloutSummary& summary) {
+  std::vector<double> returns;
+  returns.reserve(summary.tally.episodes.size());
+  for (const Episode& episode : summary.tally.episodes) returns.push_back(episode.total_reward);
+  return returns;
+}
+
+int64_t episode_length_sum(const RolloutSummary& summary) {
+  int64_t sum = 0;
+  for (const Episode& episode : summary.tally.episodes) sum += episode.length;
+  return sum;
+}
+
+void bind_summary(py::module_& module) {
+  py::class_<RolloutSummary>(module, "RolloutSummary")
+      .def_property_readonly("valid_steps",
+                             [](const RolloutSummary& self) { return self.tally.valid_steps; })
+      .def_property_readonly("episode_step_sum",
+                             [](const RolloutSummary& self) { return self.tally.episode_step_sum; })
+      .def_property_readonly("episode_returns", &episode_returns)
+      .def_property_readonly("episode_length_sum", &episode_length_sum)
+      .def_readonly("oldest_version", &RolloutSummary::oldest_version)
+      .def_readonly("mean_version", &RolloutSummary::mean_version)
+      .def_readonly("queued_columns", &RolloutSummary::queued_columns)
+      .def_readonly("dropped_columns", &RolloutSummary::dropped_columns);
+}
+
+void bind_store(py::module_& module) {
+  py::class_<RolloutStore, std::shared_ptr<RolloutStore>>(module, "RolloutStore")
+      .def(py::init([](Sizes observation, Sizes action, Sizes extras, Sizes state,
+                       size_t unroll_length, size_t batch_size, size_t queue_limit) {
+             const LeafSizes sizes{std::move(observation), std::move(action), std::move(extras),
+                                   std::move(state)};
+             return std::make_shared<RolloutStore>(RowLayout(sizes), unroll_length, batch_size,
+                                                   queue_limit);
+           }),
+           py::kw_only(), py::arg("observation"), py::arg("action"), py::arg("extras"),
+           py::arg("state"), py::arg("unroll_length"), py::arg("batch_size"),
+           py::arg("queue_limit"))
+      .def(
+          "take",
+          [](RolloutStore& store, const Buffers& steps, const Buffers& extras,
+             const Buffers& decisions, const Buffers& transitions, const Buffers& state,
+             const py::buffer& env_id, int64_t min_version, double timeout) {
+            Loan loan;
+            const RolloutArrays arrays{loan.borrow(steps),     loan.borrow(extras),
+                                       loan.borrow(decisions), loan.borrow(transitions),
+                                       loan.borrow(state),     loan.borrow({env_id}).front()};
+            const py::gil_scoped_release release;
+            return store.take(arrays, min_version, std::chrono::duration<double>(timeout));
+          },
+          py::kw_only(), py::arg("steps"), py::arg("extras"), py::arg("decisions"),
+          py::arg("transitions"), py::arg("state"), py::arg("env_id"), py::arg("min_version"),
+          py::arg("timeout"));
+}
+
+}  // namespace
+
+void bind_pool(py::module_& module) {
+  bind_summary(module);
+  bind_store(module);
+  py::class_<BorrowingPool>(module, "ActorPool", py::multiple_inheritance())
+      .def(py::init<std::shared_ptr<RolloutStore>, size_t, const Buffers&, const Buffers&,
+                    const Buffers&, const Buffers&>(),
+           py::arg("store").none(false), py::kw_only(), py::arg("capacity"), py::arg("steps"),
+           py::arg("state"), py::arg("answers"), py::arg("next_state"))
+      .def(
+          "add_group",
+          [](BorrowingPool& pool, std::string name, std::shared_ptr<Link> link,
+             std::vector<int64_t> env_ids, std::string initial_state, double timeout) {
+            pool.add_group({std::move(name), std::move(link), std::move(env_ids),
+                            std::move(initial_state), timeout});
+          },
+          py::arg("name"), py::arg("link"), py::arg("env_ids"), py::arg("initial_state"),
+          py::arg("timeout"))
+      .def("remove_group", &ActorPool::remove_group, py::arg("name"))
+      .def("next_batch", &ActorPool::next_batch, WithoutGil())
+      .def("answer", &ActorPool::answer, py::arg("policy_version"), WithoutGil())
+      .def("close", &ActorPool::close);
+}
+
+}  // namespace torchbeast

@@ -1,0 +1,154 @@
+#include "pool/actor_pool.h"
+
+#include <poll.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cmath>
+#include <stdexcept>
+#include <system_error>
+#include <utility>
+
+namespace torchbeast {
+namespace {
+
+// Keeps an infinite timeout within what poll() takes.
+constexpr double kLongestPollSeconds = 3600;
+
+}  // namespace
+
+ActorPool::ActorPool(std::shared_ptr<RolloutStore> store, BatchArrays batch)
+    : store_(std::move(store)), batch_(std::move(batch)) {
+  const RowLayout& layout = store_->layout();
+  check_arrays(layout.step, batch_.steps, batch_.capacity);
+  check_arrays(layout.state, batch_.state, batch_.capacity);
+  check_arrays(layout.answer, batch_.answers, batch_.capacity);
+  check_arrays(layout.state, batch_.next_state, batch_.capacity);
+}
+
+void ActorPool::add_group(GroupOptions options) {
+  const size_t size = options.env_ids.size();
+  if (!options.link || size == 0 || size > batch_.capacity) {
+    throw std::invalid_argument("a group needs a link, and from 1 env to a whole batch");
+  }
+  if (options.initial_state.size() != size * store_->layout().state_size) {
+    throw std::invalid_argument("a group needs one initial state for each env");
+  }
+  const std::lock_guard lock(mutex_);
+  joining_.push_back(std::move(options));
+  requests_.wake();
+}
+
+void ActorPool::remove_group(std::string name) {
+  const std::lock_guard lock(mutex_);
+  leaving_.push_back(std::move(name));
+  requests_.wake();
+}
+
+void ActorPool::close() {
+  store_->close();
+  const std::lock_guard lock(mutex_);
+  closed_ = true;
+  requests_.wake();
+}
+
+size_t ActorPool::next_batch() {
+  if (!shares_.empty()) throw std::logic_error("the last batch has not been answered");
+  for (bool may_block = ready_.empty(); apply_requests(); may_block = true) {
+    receive_replies(may_block);
+    fill_batch();
+    if (batch_rows_ > 0) return batch_rows_;
+  }
+  return 0;
+}
+
+void ActorPool::answer(int64_t policy_version) {
+  batch_rows_ = 0;
+  for (const Share& share : std::exchange(shares_, {})) {
+    share.group->end_rows(batch_, share.start, policy_version);
+    if (!share.group->awaits_reply()) ready_.push_back(share.group);
+  }
+}
+
+bool ActorPool::apply_requests() {
+  std::unique_lock lock(mutex_);
+  if (closed_) return false;
+  auto joining = std::exchange(joining_, {});
+  const auto leaving = std::exchange(leaving_, {});
+  lock.unlock();
+
+  for (GroupOptions& options : joining) {
+    size_t num_envs = options.env_ids.size();
+    size_t largest = num_envs;
+    for (const auto& group : groups_) {
+      num_envs += group->size();
+      largest = std::max(largest, group->size());
+    }
+    store_->provide_for(num_envs, largest);
+    groups_.push_back(std::make_unique<Group>(std::move(options), *store_));
+  }
+  for (const std::string& name : leaving) {
+    const auto found = std::find_if(groups_.begin(), groups_.end(),
+                                    [&](const auto& group) { return group->name() == name; });
+    if (found != groups_.end()) erase(found->get());
+  }
+  return true;
+}
+
+void ActorPool::receive_replies(bool may_block) {
+  std::vector<Group*> awaited;
+  std::vector<pollfd> waits;
+  double seconds = may_block ? kLongestPollSeconds : 0;
+  Clock::time_point now = Clock::now();
+  for (const auto& group : groups_) {
+    if (!group->awaits_reply()) continue;
+    awaited.push_back(group.get());
+    waits.push_back({group->descriptor(), POLLIN, 0});
+    seconds = std::clamp(group->seconds_left(now), 0.0, seconds);
+  }
+  waits.push_back({requests_.descriptor(), POLLIN, 0});
+  waits.push_back({store_->room().descriptor(), POLLIN, 0});
+
+  const int milliseconds = static_cast<int>(std::ceil(seconds * 1000));
+  if (poll(waits.data(), waits.size(), milliseconds) < 0 && errno != EINTR) {
+    throw std::system_error(errno, std::generic_category(), "poll");
+  }
+  if (waits[awaited.size()].revents != 0) requests_.clear();
+  if (waits.back().revents != 0) store_->room().clear();
+
+  now = Clock::now();
+  for (size_t index = 0; index < awaited.size(); ++index) {
+    Group* group = awaited[index];
+    if (waits[index].revents == 0 && group->seconds_left(now) > 0) continue;
+    try {
+      if (group->receive(now)) ready_.push_back(group);
+    } catch (const LinkError& error) {
+      const std::string message = group->name() + ": " + error.what();
+      erase(group);
+      throw LinkError(message);
+    }
+  }
+}
+
+void ActorPool::fill_batch() {
+  for (auto next = ready_.begin(); next != ready_.end();) {
+    Group* group = *next;
+    const size_t rows = group->waiting_rows();
+    if (batch_rows_ + rows > batch_.capacity || !store_->reserve(group->finishing_rows())) {
+      ++next;
+      continue;
+    }
+    next = ready_.erase(next);
+    group->begin_rows(batch_, batch_rows_);
+    shares_.push_back({group, batch_rows_});
+    batch_rows_ += rows;
+  }
+}
+
+void ActorPool::erase(const Group* group) {
+  ready_.erase(std::remove(ready_.begin(), ready_.end(), group), ready_.end());
+  groups_.erase(std::find_if(groups_.begin(), groups_.end(),
+                             [&](const auto& owned) { return owned.get() == group; }));
+}
+
+}  // namespace torchbeast

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "links/link.h"
+#include "pool/column_writer.h"
+#include "pool/rollout_store.h"
+#include "pool/wire.h"
+
+namespace torchbeast {
+
+using Clock = std::chrono::steady_clock;
+
+struct GroupOptions {
+  std::string name;  // For errors, and for leaving the pool.
+  std::shared_ptr<Link> link;
+  std::vector<int64_t> env_ids;
+  std::string initial_state;  // One packed state for each env.
+  // How long a reply may take; infinite for a link that close() alone ends.
+  double timeout_seconds = 0;
+};
+
+// The envs behind one link, on their way round: reply, batch, actions, reply.
+// A reply with final observations takes two batches, so that the agent sees the
+// final row before the reset. For one thread; never blocks.
+class Group {
+ public:
+  Group(GroupOptions options, RolloutStore& store);
+  Group(const Group&) = delete;
+  Group& operator=(const Group&) = delete;
+  ~Group() { options_.link->close(); }
+
+  const std::string& name() const { return options_.name; }
+  size_t size() const { return writers_.size(); }
+  int descriptor() const { return options_.link->descriptor(); }
+
+  bool awaits_reply() const { return stage_ == Stage::kAwaitingReply; }
+  // Until the awaited reply is overdue; negative once it is.
+  double seconds_left(Clock::time_point now) const;
+  // Takes the reply if it has come. Throws LinkError if it is bad or overdue.
+  bool receive(Clock::time_point now);
+
+  // The rows that wait for a batch, and how many of them finish a column.
+  size_t waiting_rows() const;
+  size_t finishing_rows() const;
+
+  // Put the waiting rows into a batch from `start` on, and take its answers.
+  // The last answer to a reply sends the actions.
+  void begin_rows(const BatchArrays& batch, size_t start);
+  void end_rows(const BatchArrays& batch, size_t start, int64_t policy_version);
+
+ private:
+  enum class Stage : uint8_t { kAwaitingReply, kAllEnvs, kResetsAfterFinals };
+
+  void check_resets() const;
+  size_t env_of_row(size_t row) const;
+  void send_actions();
+
+  GroupOptions options_;
+  const RowLayout& layout_;
+  std::vector<ColumnWriter> writers_;
+  StepsReply reply_;
+  std::string actions_;
+  Stage stage_ = Stage::kAwaitingReply;
+  Clock::time_point sent_at_ = Clock::now();
+};
+
+}  // namespace torchbeast

@@ -1,0 +1,55 @@
+#include "pool/wire.h"
+
+#include <gtest/gtest.h>
+
+#include "fixtures.h"
+
+namespace torchbeast::testing {
+namespace {
+
+void decode(StepsReply& reply, const std::string& bytes) { reply.decode(bytes, 3, {{0, 8}}); }
+
+TEST(Wire, ReadsTheBlockAndBothEvents) {
+  const std::string bytes = block(".Tc", {1, 2, 3}) + event(1, {1, 2}) + on_wire<double>({0.5, 7}) +
+                            on_wire<int64_t>({4, 9}) + event(2, {1}) + on_wire<int64_t>({42});
+  StepsReply reply;
+  decode(reply, bytes);
+  EXPECT_EQ(load<int64_t>(reply.observation[0] + 16), 3);
+  EXPECT_EQ(reply.episodes.envs, (std::vector<uint32_t>{1, 2}));
+  EXPECT_EQ(reply.episode(1).total_reward, 7);
+  EXPECT_EQ(reply.episode(1).length, 9);
+  EXPECT_EQ(load<int64_t>(reply.final_observations.arrays[0]), 42);
+
+  decode(reply, block("...", {1, 2, 3}));
+  EXPECT_TRUE(reply.episodes.envs.empty());
+  EXPECT_TRUE(reply.final_observations.envs.empty());
+}
+
+TEST(Wire, RefusesEveryCutThatIsNotAWholeReply) {
+  const std::string whole_block = block("..T", {1, 2, 3});
+  const std::string bytes = whole_block + event(2, {2}) + on_wire<int64_t>({42});
+  StepsReply reply;
+  for (size_t size = 0; size < bytes.size(); ++size) {
+    if (size == whole_block.size()) continue;
+    EXPECT_THROW(decode(reply, bytes.substr(0, size)), LinkError) << size;
+  }
+}
+
+TEST(Wire, RefusesMalformedEvents) {
+  const std::string one = on_wire<int64_t>({42});
+  const std::vector<std::string> endings = {
+      event(3, {}),                               // An unknown kind.
+      event(2, {3}) + one,                        // An env outside the group.
+      event(2, {2, 1}) + one + one,               // Out of order.
+      event(2, {0}) + one,                        // An env that did not end.
+      event(2, {1}) + one + event(2, {2}) + one,  // One kind twice.
+      on_wire<uint32_t>({2, UINT32_MAX}),         // A count that nothing backs.
+  };
+  StepsReply reply;
+  for (const std::string& ending : endings) {
+    EXPECT_THROW(decode(reply, block(".TC", {1, 2, 3}) + ending), LinkError);
+  }
+}
+
+}  // namespace
+}  // namespace torchbeast::testing

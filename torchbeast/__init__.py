@@ -1,0 +1,49 @@
+"""Reinforcement learning with a C++ actor pool, gRPC env servers and a PyTorch learner."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+# Names load on first use: importing torch takes seconds, and env servers never need it.
+_HOMES = {
+    "Agent": "agents.agent",
+    "Categorical": "agents.distributions",
+    "Config": "config",
+    "EnvError": "errors",
+    "Learner": "training",
+    "Output": "agents.data",
+    "Result": "training",
+    "Rollout": "agents.data",
+    "Step": "agents.data",
+    "UsageError": "errors",
+    "impala_loss": "learning.losses",
+    "train": "training",
+    "unroll": "agents.recurrence",
+    "vtrace": "learning.vtrace",
+}
+__all__ = list(_HOMES)
+
+if TYPE_CHECKING:
+    from torchbeast.agents.agent import Agent as Agent
+    from torchbeast.agents.data import Output as Output
+    from torchbeast.agents.data import Rollout as Rollout
+    from torchbeast.agents.data import Step as Step
+    from torchbeast.agents.distributions import Categorical as Categorical
+    from torchbeast.agents.recurrence import unroll as unroll
+    from torchbeast.config import Config as Config
+    from torchbeast.errors import EnvError as EnvError
+    from torchbeast.errors import UsageError as UsageError
+    from torchbeast.learning.losses import impala_loss as impala_loss
+    from torchbeast.learning.vtrace import vtrace as vtrace
+    from torchbeast.training import Learner as Learner
+    from torchbeast.training import Result as Result
+    from torchbeast.training import train as train
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Links, local server processes and the inference loop."""

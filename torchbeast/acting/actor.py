@@ -1,0 +1,166 @@
+"""The acting thread: a copy of the agent answers the pool's batches while the learner updates."""
+
+import contextlib
+import copy
+import functools
+import threading
+from collections.abc import Callable, Iterator
+
+import optree
+import torch
+from torch import Tensor
+
+from torchbeast import _core
+from torchbeast.acting.fleet import Fleet
+from torchbeast.acting.layout import Layout, as_buffers, pack_by_env, sizes_in_bytes, to_device
+from torchbeast.agents.agent import Agent
+from torchbeast.agents.data import Nest, Rollout
+from torchbeast.config import Config
+from torchbeast.errors import EnvError, UsageError
+
+# How often a learner that waits for a rollout looks for a stop request.
+_POLL_SECONDS = 0.1
+# How long `close` waits for a call of the agent to return.
+_STOP_SECONDS = 20.0
+
+
+class Actor:
+    """Acting begins with the first `publish`."""
+
+    def __init__(self, agent: Agent, fleet: Fleet, config: Config, device: torch.device) -> None:
+        self._config = config
+        self._device = device
+        self._source = agent
+        # `to` lays the copied weights of an LSTM out as cuDNN needs them.
+        self._agent = copy.deepcopy(agent).to(device).eval().requires_grad_(False)
+        self._weights_lock = threading.Lock()  # Guards the copy's weights and their version.
+        self._version = 0
+        self._error: BaseException | None = None
+        self._thread = threading.Thread(target=self._run, name="torchbeast acting", daemon=True)
+
+        with _blame_acting(), torch.no_grad():
+            self._layout = layout = Layout(self._agent, *fleet.spaces(), device)
+        self._store = _core.RolloutStore(
+            observation=sizes_in_bytes(layout.step.observation),
+            action=sizes_in_bytes(layout.action),
+            extras=sizes_in_bytes(layout.extras),
+            state=sizes_in_bytes(layout.state),
+            unroll_length=config.unroll_length,
+            batch_size=config.batch_size,
+            queue_limit=config.max_learner_queue_size or config.batch_size,
+        )
+        capacity = config.num_actors
+        self._steps, self._answers = layout.allocate((layout.step, layout.answer), 1, capacity)
+        self._state, self._next_state = layout.allocate((layout.state, layout.state), capacity)
+        self._pool = _core.ActorPool(
+            self._store,
+            capacity=capacity,
+            steps=as_buffers(self._steps),
+            state=as_buffers(self._state),
+            answers=as_buffers(self._answers),
+            next_state=as_buffers(self._next_state),
+        )
+        self._groups = fleet.groups
+
+    def publish(self, version: int) -> None:
+        """Copies the learner's parameters and buffers, between two batches."""
+        with self._weights_lock, torch.inference_mode():
+            if weights := _weights(self._agent):
+                torch._foreach_copy_(weights, _weights(self._source))
+            self._version = version
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def next_rollout(
+        self, min_version: int, should_stop: Callable[[], bool]
+    ) -> tuple[Rollout, _core.RolloutSummary] | None:
+        """Waits for a rollout, in memory of its own. Raises whatever has ended acting."""
+        rollout = self._layout.allocate_rollout(self._config.unroll_length, self._config.batch_size)
+        take = functools.partial(
+            self._store.take,
+            steps=as_buffers(rollout.steps),
+            extras=as_buffers(rollout.extras),
+            decisions=as_buffers((rollout.action, rollout.log_prob, rollout.policy_version)),
+            transitions=as_buffers((rollout.terminated, rollout.valid)),
+            state=as_buffers(rollout.state),
+            env_id=rollout.env_id.numpy(),
+            min_version=min_version,
+            timeout=_POLL_SECONDS,
+        )
+        while not should_stop():
+            if self._error:
+                raise self._error
+            if summary := take():
+                return self._on_device(rollout), summary
+        return None
+
+    def close(self) -> None:
+        self._pool.close()
+        if self._thread.ident is not None:
+            self._thread.join(_STOP_SECONDS)
+        # The pool holds the storage and the links, which a closed Learner should not keep.
+        if not self._thread.is_alive():
+            del self._pool, self._store
+
+    def _run(self) -> None:
+        try:
+            with _blame_acting(), torch.inference_mode():
+                self._add_groups()
+                self._answer_batches()
+        except BaseException as error:
+            self._error = error
+            self._pool.close()
+
+    def _add_groups(self) -> None:
+        for name, env_ids, connection, timeout in self._groups:
+            with self._weights_lock:
+                state = pack_by_env(self._agent.initial_state(len(env_ids)))
+            self._pool.add_group(name, connection.link, env_ids, state, timeout)
+
+    def _answer_batches(self) -> None:
+        # Slicing the buffers would cost as much as a small network does.
+        views = functools.lru_cache(maxsize=256)(self._views)
+        while count := self._pool.next_batch():
+            inputs, structure, outputs = views(count)
+            with self._weights_lock:
+                version = self._version
+                result = self._agent.act(*self._on_device(inputs))
+                _copy_result(result, structure, outputs)
+            self._pool.answer(version)
+
+    def _views(self, count: int) -> tuple[Nest, optree.PyTreeSpec, list[Tensor]]:
+        """The first `count` envs of the batch buffers: `act`'s arguments, and its result."""
+        steps, answers = optree.tree_map(lambda x: x[:, :count], (self._steps, self._answers))
+        state, next_state = optree.tree_map(lambda x: x[:count], (self._state, self._next_state))
+        outputs, structure = optree.tree_flatten((answers, next_state))
+        return (steps, state), structure, outputs
+
+    def _on_device(self, nest: Nest) -> Nest:
+        return nest if self._device.type == "cpu" else to_device(nest, self._device)
+
+
+def _weights(agent: Agent) -> list[Tensor]:
+    return [*agent.parameters(), *agent.buffers()]
+
+
+def _copy_result(result: Nest, structure: optree.PyTreeSpec, outputs: list[Tensor]) -> None:
+    leaves = structure.flatten_up_to(result)
+    for index, (leaf, output) in enumerate(zip(leaves, outputs, strict=True)):
+        # copy_ would broadcast some wrong shapes in silence.
+        if leaf.shape != output.shape:
+            raise UsageError(
+                f"The agent's act must return ((action, log_prob, extras), state), but its leaf "
+                f"{structure.paths()[index]} is {list(leaf.shape)}, not {list(output.shape)}."
+            )
+        output.copy_(leaf)
+
+
+@contextlib.contextmanager
+def _blame_acting() -> Iterator[None]:
+    try:
+        yield
+    except _core.LinkError as error:
+        raise EnvError(str(error)) from None
+    except Exception as error:
+        error.add_note("This was raised while acting, by the agent's act or forward.")
+        raise

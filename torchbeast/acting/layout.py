@@ -1,0 +1,121 @@
+"""The shapes of everything that passes through the pool, and tensors of those shapes."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import optree
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from torchbeast.agents.agent import Agent
+from torchbeast.agents.data import Nest, Rollout, Step
+from torchbeast.envs.spaces import AnySpace, flatten_space
+from torchbeast.errors import UsageError
+
+# Neither 1 nor a likely layer size, so that a leaf whose dimensions are out of order shows.
+_PROBE_SIZE = 7
+
+
+@dataclass(frozen=True)
+class Spec:
+    """One leaf, for one env at one step."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+_FLOAT, _BOOL, _INT = (Spec((), dtype) for dtype in (torch.float32, torch.bool, torch.int64))
+
+
+class Layout:
+    """Nests of `Spec`. Those of the agent's extras and state come from one call of `act`."""
+
+    def __init__(
+        self,
+        agent: Agent,
+        observation_space: AnySpace,
+        action_space: AnySpace,
+        device: torch.device,
+    ) -> None:
+        self._pin_memory = device.type == "cuda"
+        self.action = _specs_of(action_space)
+        self.step = Step(_specs_of(observation_space), self.action, _FLOAT, _BOOL, {})  # type: ignore[arg-type]
+
+        step = to_device(self._probe_step(observation_space), device)
+        state = to_device(agent.initial_state(_PROBE_SIZE), device)
+        self.state = _specs_after(state, (_PROBE_SIZE,), "initial_state")
+        (_, _, extras), _ = agent.act(step, state)
+        self.extras = _specs_after(extras, (1, _PROBE_SIZE), "extras")
+        self.answer = (self.action, _FLOAT, self.extras)
+
+    def allocate(self, specs: Nest, *leading: int) -> Nest:
+        """Unwritten host tensors, [*leading, ...]."""
+        return optree.tree_map(
+            lambda spec: torch.empty(
+                (*leading, *spec.shape), dtype=spec.dtype, pin_memory=self._pin_memory
+            ),
+            specs,
+        )
+
+    def allocate_rollout(self, length: int, batch_size: int) -> Rollout:
+        return Rollout(
+            *self.allocate((self.step, self.extras), length + 1, batch_size),
+            *self.allocate((self.action, _FLOAT, _BOOL, _BOOL, _INT), length, batch_size),
+            *self.allocate((self.state, _INT), batch_size),
+        )
+
+    def _probe_step(self, observation_space: AnySpace) -> Step:
+        step: Step = optree.tree_map(torch.zero_, self.allocate(self.step, 1, _PROBE_SIZE))
+        step.first.fill_(True)
+        # Zeros may lie outside the space.
+        sample = optree.tree_structure(step.observation).flatten_up_to(
+            copy.deepcopy(observation_space).sample()
+        )
+        for leaf, value in zip(optree.tree_leaves(step.observation), sample, strict=True):
+            leaf.numpy()[:] = value
+        return step
+
+
+def to_device(nest: Nest, device: torch.device) -> Nest:
+    return optree.tree_map(lambda leaf: leaf.to(device, non_blocking=True), nest)
+
+
+def sizes_in_bytes(specs: Nest) -> list[int]:
+    return [math.prod(spec.shape) * spec.dtype.itemsize for spec in optree.tree_leaves(specs)]
+
+
+def as_buffers(nest: Nest) -> list[NDArray[Any]]:
+    """The memory of each leaf, for the pool. As bytes, because NumPy has no bfloat16."""
+    return [leaf.view(torch.uint8).numpy() for leaf in optree.tree_leaves(nest)]
+
+
+def pack_by_env(state: Nest) -> bytes:
+    """For `state` [B, ...], the first env's leaves, then the second's, and so on."""
+    rows = optree.tree_map(lambda leaf: leaf.cpu().reshape(len(leaf), -1).contiguous(), state)
+    buffers = as_buffers(rows)
+    return np.concatenate(buffers, axis=1).tobytes() if buffers else b""
+
+
+def _specs_of(space: AnySpace) -> Nest:
+    leaves, structure = flatten_space(space, "space")
+    return structure.unflatten(
+        Spec(leaf.shape, torch.from_numpy(np.empty(0, leaf.dtype)).dtype) for leaf in leaves
+    )
+
+
+def _specs_after(nest: Nest, leading: Sequence[int], name: str) -> Nest:
+    def spec_of(leaf: Any) -> Spec:
+        if not isinstance(leaf, Tensor) or leaf.shape[: len(leading)] != leading:
+            found = list(leaf.shape) if isinstance(leaf, Tensor) else type(leaf).__name__
+            raise UsageError(
+                f"For {_PROBE_SIZE} envs, each leaf of the agent's {name} must be a tensor "
+                f"[{', '.join(map(str, leading))}, ...], but one is {found}."
+            )
+        return Spec(tuple(leaf.shape[len(leading) :]), leaf.dtype)
+
+    return optree.tree_map(spec_of, nest)

@@ -1,0 +1,1 @@
+"""Agent, Rollout, distributions and the stock networks."""

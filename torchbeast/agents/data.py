@@ -1,0 +1,69 @@
+"""What an agent is shown, what it returns, and what it learns from."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import optree
+import torch
+from torch import Tensor
+
+from torchbeast.agents.distributions import Policy
+
+# A tensor, or tuples, lists and dicts of tensors to any depth. None and () have no leaves.
+Nest = Any
+
+
+class Step(NamedTuple):
+    """Rows of env results. Leaves are [T, B, ...]; T is 1 when acting."""
+
+    observation: Nest
+    last_action: Nest  # The action that led here; zero after an invalid step.
+    reward: Tensor  # Its result; zero after an invalid step.
+    first: Tensor  # Whether the row opens an episode.
+    info: dict[str, Tensor]
+
+
+class Output(NamedTuple):
+    """An agent's answer to T rows of B envs."""
+
+    policy: Policy  # Of batch shape [T, B].
+    value: Tensor  # [T, B]
+    extras: Nest = ()  # [T, B, ...]; those computed while acting are kept in the rollout.
+
+
+class Rollout(NamedTuple):
+    """T steps of B envs. `action[t]` answers row t of `steps`, and row t + 1 is its result."""
+
+    steps: Step  # [T + 1, B, ...]
+    extras: Nest  # [T + 1, B, ...]
+    action: Nest  # [T, B, ...], as sampled.
+    log_prob: Tensor  # [T, B], under the policy that acted.
+    terminated: Tensor  # [T, B]; the step ended its episode, and nothing follows it.
+    valid: Tensor  # [T, B]; false between an episode's final row and the next one's first.
+    policy_version: Tensor  # [T, B]; the rollouts that the acting weights had learned from.
+    state: Nest  # [B, ...], before row 0.
+    env_id: Tensor  # [B]
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> "Rollout":
+        nest: Nest = self
+        return optree.tree_map(lambda leaf: leaf.to(device, non_blocking=non_blocking), nest)
+
+    def columns(self, index: slice | Sequence[int] | Tensor) -> "Rollout":
+        """The rollout of some columns, chosen by a slice, positions or a mask."""
+        return _map_columns(lambda dim, leaf: leaf[:, index] if dim else leaf[index], self)
+
+    @staticmethod
+    def cat(rollouts: Sequence["Rollout"]) -> "Rollout":
+        """Joins rollouts of one length along B."""
+        return _map_columns(lambda dim, *leaves: torch.cat(leaves, dim), *rollouts)
+
+
+def _map_columns(function: Any, *rollouts: Rollout) -> Rollout:
+    """Calls `function(dim, *leaves)` on matching leaves, where `dim` is the dimension of B."""
+    return Rollout._make(
+        optree.tree_map(
+            functools.partial(function, 0 if name in ("state", "env_id") else 1), *nests
+        )
+        for name, *nests in zip(Rollout._fields, *rollouts, strict=True)
+    )

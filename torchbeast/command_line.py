@@ -1,0 +1,64 @@
+"""What the commands share: flags generated from settings, and how errors end a command."""
+
+import argparse
+import contextlib
+import signal
+import sys
+import typing
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn, TypeVar
+
+from pydantic.fields import FieldInfo
+
+from torchbeast.config import Settings
+from torchbeast.errors import EnvError, UsageError, did_you_mean
+
+SettingsT = TypeVar("SettingsT", bound=Settings)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See {self.prog} --help.")
+
+
+def parse_flags(
+    model: type[SettingsT], command: str, description: str, argv: Sequence[str] | None
+) -> SettingsT:
+    """Returns settings in which only the flags that were given count as set."""
+    parser = _Parser(command, "%(prog)s [--FLAG VALUE ...]", description)
+    # Each class that declares fields is one group of the help, titled by its docstring.
+    for owner in reversed(model.__mro__):
+        names = [
+            name for name in vars(owner).get("__annotations__", ()) if name in model.model_fields
+        ]
+        group = parser.add_argument_group(owner.__doc__ if names else None)
+        for name in names:
+            group.add_argument(f"--{name}", **_flag_options(model.model_fields[name]))
+    flags, unknown = parser.parse_known_args(argv)
+    if unknown:
+        typed = unknown[0].partition("=")[0]
+        hint = did_you_mean(typed, (f"--{name}" for name in model.model_fields))
+        raise UsageError(f"There is no flag {typed}.{hint or f' See {command} --help.'}")
+    return model(**vars(flags))
+
+
+def _flag_options(field: FieldInfo) -> dict[str, Any]:
+    options: dict[str, Any] = {"default": argparse.SUPPRESS, "help": field.description}
+    if field.annotation is bool:
+        return options | {"action": argparse.BooleanOptionalAction}
+    if field.default not in (None, (), {}):
+        options["help"] += f" [{field.default}]"
+    is_choice = typing.get_origin(field.annotation) is typing.Literal
+    return options | {"metavar": "|".join(typing.get_args(field.annotation)) if is_choice else "X"}
+
+
+@contextlib.contextmanager
+def exit_on_error(command: str) -> Iterator[None]:
+    """Ends the command without a traceback of ours where one would tell the user nothing."""
+    try:
+        yield
+    except (UsageError, EnvError) as error:
+        print(f"{command}: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

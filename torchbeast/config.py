@@ -1,0 +1,173 @@
+"""The settings of a run. Flags are generated from these fields and have the same names."""
+
+import json
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from torchbeast.errors import UsageError, did_you_mean
+
+
+def _as_json(value: Any) -> Any:
+    """Reads a flag's text, or gives a dict the form that a resumed run will read back."""
+    try:
+        return json.loads(value if isinstance(value, str) else json.dumps(value))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"it must be a JSON object, such as '{{\"size\": 7}}' ({error})") from None
+
+
+def _split_commas(value: Any) -> Any:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return value
+
+
+def _as_count(value: Any) -> Any:
+    """Lets a flag say 5e6."""
+    return float(value) if isinstance(value, str) and "e" in value.lower() else value
+
+
+JsonObject = Annotated[dict[str, Any], BeforeValidator(_as_json)]
+Count = Annotated[int, BeforeValidator(_as_count), Field(ge=1)]
+Natural = Annotated[int, Field(ge=0)]
+Seconds = Annotated[float, Field(gt=0, le=10**6)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+PathText = Annotated[str, BeforeValidator(str), Field(min_length=1)]
+
+
+class Settings(BaseModel):
+    """Frozen, validated, and aware of which fields were given (`model_fields_set`)."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+    def __init__(self, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except pydantic.ValidationError as error:
+            problem = error.errors()[0]
+            name = str(problem["loc"][0])
+            if problem["type"] == "extra_forbidden":
+                hint = did_you_mean(name, type(self).model_fields)
+                raise UsageError(f"There is no setting {name}.{hint}") from None
+            reason = problem["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
+            raise UsageError(f"--{name} cannot be {settings[name]!r}: {reason}.") from None
+
+
+class EnvSettings(Settings):
+    """Env"""
+
+    env: str = "PongNoFrameskip-v4"
+    """A Gymnasium id, module:id, or module:callable that returns an env or a vector env."""
+    env_kwargs: JsonObject = {}
+    """A JSON object of arguments for the env's constructor."""
+    vector_env: Literal["auto", "off"] = "auto"
+    """auto takes an id's native vector env where it has one."""
+
+
+class ActingSettings(Settings):
+    """Acting"""
+
+    num_actors: Annotated[Count, Field(le=2**20)] = 256
+    """Envs, over all servers."""
+    num_servers: Annotated[Natural, Field(le=1024)] | None = None
+    """Local server processes; 0 steps the envs in this process. By default, one a core."""
+    env_servers: Annotated[tuple[str, ...], BeforeValidator(_split_commas)] = ()
+    """Addresses of running servers to use in place of local ones: HOST:PORT,HOST:PORT."""
+    transport: Literal["auto", "grpc"] = "auto"
+    """grpc forbids shared memory."""
+    connect_timeout: Seconds = 15.0
+    """Seconds to wait for each of --env_servers to listen."""
+    start_timeout: Seconds = 600.0
+    """Seconds that the envs may take to be built and first reset."""
+    step_timeout: Seconds = 60.0
+    """Seconds that a group of envs may take to answer."""
+    max_learner_queue_size: Count | None = None
+    """Finished columns at which acting waits for the learner. By default, --batch_size."""
+    max_policy_lag: Natural | None = None
+    """Drop, and count, columns that are more batches old than this."""
+
+
+class AgentSettings(Settings):
+    """Agent"""
+
+    agent: str | None = None
+    """A custom agent, as module:Class."""
+    agent_kwargs: JsonObject = {}
+    """A JSON object of arguments for the agent's constructor."""
+    network: Literal["auto", "mlp", "conv", "nature", "resnet"] = "auto"
+    """The stock agent's network. auto chooses from the observation space."""
+    use_lstm: bool = False
+    """Give the stock agent an LSTM."""
+
+
+class LearningSettings(Settings):
+    """Learning"""
+
+    total_steps: Count = 3_000_000
+    """Agent steps to train on. The learning rate falls linearly to zero over them."""
+    batch_size: Count = 64
+    """Columns in a rollout. A column is --unroll_length steps of one env."""
+    unroll_length: Count = 32
+    """Steps in a column."""
+    loss: Literal["impala"] = "impala"
+    """The stock loss."""
+    discounting: Fraction = 0.99
+    """The discount factor."""
+    entropy_cost: NonNegative = 0.01
+    """The weight of the entropy bonus."""
+    baseline_cost: NonNegative = 0.5
+    """The weight of the value loss."""
+    reward_clipping: Literal["abs_one", "none"] = "none"
+    """abs_one clamps the rewards in the loss to [-1, 1]. Logged returns are never clipped."""
+    optimizer: Literal["adam", "rmsprop"] = "adam"
+    """The optimiser."""
+    learning_rate: NonNegative = 0.002
+    """The learning rate at step 0."""
+    alpha: Fraction = 0.99
+    """RMSprop's smoothing constant."""
+    momentum: NonNegative = 0.0
+    """RMSprop's momentum."""
+    epsilon: Annotated[float, Field(gt=0)] = 1e-5
+    """The optimiser's epsilon."""
+    grad_norm_clipping: Annotated[float, Field(gt=0)] = 40.0
+    """The largest global norm of a gradient."""
+
+
+class RunSettings(Settings):
+    """Run"""
+
+    preset: Literal["auto", "default", "atari", "torchbeast"] = "auto"
+    """Where the settings that are not given come from. auto chooses from --env."""
+    savedir: PathText = "~/logs/torchbeast"
+    """The folder of run directories."""
+    xpid: PathText | None = None
+    """The run's name; a run of that name with a checkpoint is resumed. By default, the time."""
+    seed: Annotated[Natural, Field(lt=2**63)] | None = None
+    """Seeds the envs and the agent. By default a random one, which is recorded."""
+    disable_checkpoint: bool = False
+    """Never write model.tar."""
+    disable_cuda: bool = False
+    """Use the CPU even if there is a GPU."""
+    torch_threads: Annotated[Count, Field(le=1024)] | None = None
+    """Threads for each torch operation. By default, half the cores that no server uses."""
+
+
+class Config(RunSettings, LearningSettings, AgentSettings, ActingSettings, EnvSettings):
+    """The settings of a run. Those not given come from the resumed run, or else the preset."""
+
+
+class ServerConfig(EnvSettings):
+    """Server"""
+
+    address: str = "127.0.0.1:4431"
+    """HOST:PORT or unix:PATH to listen on. Port 0 takes a free one."""
+    pipes_basename: str | None = None
+    """unix:PATH, to listen on unix:PATH.0 in place of --address."""

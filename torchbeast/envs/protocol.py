@@ -1,0 +1,94 @@
+"""The version, limits and byte layout of the batched env protocol (docs/protocol.md)."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchbeast.envs.spaces import Leaf
+
+Array = NDArray[Any]
+
+VERSION = 1
+MAX_MESSAGE_BYTES = 2**30
+MAX_ENVS_PER_GROUP = 2**16
+MAX_GROUPS_PER_SERVER = 1024
+
+EPISODES_EVENT = 1
+FINAL_OBSERVATIONS_EVENT = 2
+_EVENT_HEADER = struct.Struct("<II")
+
+
+def padded(size: int) -> int:
+    return (size + 7) // 8 * 8
+
+
+def size_of(leaves: Sequence[Leaf], count: int) -> int:
+    """The bytes that `count` values of each leaf take on the wire."""
+    return sum(padded(count * leaf.size_in_bytes) for leaf in leaves)
+
+
+def max_reply_size(observation: Sequence[Leaf], count: int) -> int:
+    """The size of a reply in which every env ends and resets."""
+    block = padded(4 * count) + 3 * padded(count) + size_of(observation, count)
+    event_start = _EVENT_HEADER.size + padded(4 * count)
+    return block + event_start + 16 * count + event_start + size_of(observation, count)
+
+
+class Block(NamedTuple):
+    """The part of a reply that every step has, for N envs."""
+
+    reward: Array  # [N]
+    first: Array  # [N]
+    terminated: Array  # [N]
+    truncated: Array  # [N]
+    observation: list[Array]  # [N, ...] for each leaf
+
+    def envs(self, part: slice) -> "Block":
+        *scalars, observation = self
+        return Block._make([*(a[part] for a in scalars), [leaf[part] for leaf in observation]])
+
+
+class ReplyWriter:
+    """Lays a reply out in `buffer`, so that envs write straight into the outgoing bytes."""
+
+    def __init__(self, buffer: memoryview, observation: Sequence[Leaf], count: int) -> None:
+        self._buffer = buffer
+        self._observation = observation
+        self._size = 0
+        reward = self._append(np.float32, count)
+        first, terminated, truncated = (self._append(np.bool_, count) for _ in range(3))
+        self.block = Block(reward, first, terminated, truncated, self._append_observations(count))
+        self._block_size = self._size
+
+    def clear_events(self) -> None:
+        self._size = self._block_size
+
+    def add_episodes(self, envs: Array, returns: Array, lengths: Array) -> None:
+        self._start_event(EPISODES_EVENT, envs)
+        self._append(np.float64, len(envs))[:] = returns
+        self._append(np.int64, len(envs))[:] = lengths
+
+    def add_final_observations(self, envs: Array) -> list[Array]:
+        """Returns the arrays, [len(envs), ...] for each leaf, that the caller must fill."""
+        self._start_event(FINAL_OBSERVATIONS_EVENT, envs)
+        return self._append_observations(len(envs))
+
+    @property
+    def reply(self) -> memoryview:
+        return self._buffer[: self._size]
+
+    def _start_event(self, kind: int, envs: Array) -> None:
+        _EVENT_HEADER.pack_into(self._buffer, self._size, kind, len(envs))
+        self._size += _EVENT_HEADER.size
+        self._append(np.uint32, len(envs))[:] = envs
+
+    def _append_observations(self, count: int) -> list[Array]:
+        return [self._append(leaf.dtype, count, *leaf.shape) for leaf in self._observation]
+
+    def _append(self, dtype: Any, *shape: int) -> Array:
+        array: Array = np.ndarray(shape, dtype, self._buffer, self._size)
+        self._size += padded(array.nbytes)
+        return array

@@ -1,0 +1,51 @@
+"""The server's end of the shared-memory link. src/cc/links/shared_memory_link.h has the other."""
+
+import contextlib
+import mmap
+import os
+import socket
+import struct
+
+from torchbeast.envs.faults import MAX_FAULT_BYTES, fault_text
+from torchbeast.envs.group import Group
+from torchbeast.envs.protocol import padded
+from torchbeast.errors import EnvError
+
+_HEADER = struct.Struct("<QQ")  # The reply's size, and where it starts.
+_STEPS, _FAULT = b"\0", b"\1"
+
+
+class SharedMemorySlot:
+    """A memory file and a wake-up socket, inherited from the learner, for one group."""
+
+    def __init__(self, memory: int, wake_ups: int) -> None:
+        self._memory = memory
+        self._socket = socket.socket(fileno=wake_ups)
+        # If an env's subprocess held the socket, the learner would not see this process die.
+        self._socket.set_inheritable(False)
+
+    def map(self, group: Group) -> memoryview:
+        """Sizes the memory for `group`, and returns the part that holds its replies."""
+        self._reply_start = padded(_HEADER.size + group.actions_size)
+        size = self._reply_start + max(group.max_reply_size, MAX_FAULT_BYTES)
+        os.ftruncate(self._memory, size)
+        self._region = memoryview(mmap.mmap(self._memory, size))
+        os.close(self._memory)
+        return self._region[self._reply_start :]
+
+    def serve(self, group: Group, first_reply: memoryview) -> None:
+        """Steps `group` until it fails, or until the learner closes the link or dies."""
+        actions = self._region[_HEADER.size : _HEADER.size + group.actions_size]
+        with self._socket, contextlib.suppress(ConnectionError):
+            self._announce(_STEPS, len(first_reply))
+            try:
+                while self._socket.recv(1):
+                    self._announce(_STEPS, len(group.step(actions)))
+            except EnvError as error:
+                text = fault_text(error).encode()
+                self._region[self._reply_start : self._reply_start + len(text)] = text
+                self._announce(_FAULT, len(text))
+
+    def _announce(self, kind: bytes, size: int) -> None:
+        _HEADER.pack_into(self._region, 0, size, self._reply_start)
+        self._socket.send(kind)

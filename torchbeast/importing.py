@@ -1,0 +1,74 @@
+"""Finds and calls the code that users name as `module:name`."""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torchbeast.errors import UsageError, did_you_mean
+
+# Packages whose name on PyPI is not the name that they are imported by.
+_PYPI_NAMES = {"ale_py": "ale-py", "cv2": "opencv-python", "PIL": "pillow", "yaml": "pyyaml"}
+
+
+def import_module(name: str, needed_by: str) -> ModuleType:
+    """Imports an installed module, or one in the current folder."""
+    if not all(part.isidentifier() for part in name.split(".")) or name.endswith(".py"):
+        raise UsageError(f"{needed_by}: {name} is not a module name. Write it as in `import`.")
+    # Unlike `python -m`, a console script does not look in the current folder.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise missing_package(error, needed_by) from None
+
+
+def missing_package(error: ModuleNotFoundError, needed_by: str) -> UsageError:
+    module = error.name or str(error)
+    package = module.partition(".")[0]
+    return UsageError(
+        f"{needed_by} needs the module {module}, which is neither installed nor in the current "
+        f"folder. If it is on PyPI: pip install {_PYPI_NAMES.get(package, package)}"
+    )
+
+
+def import_callable(path: str, flag: str) -> Callable[..., Any]:
+    module_name, _, name = path.partition(":")
+    if not name:
+        raise UsageError(f"{flag} {path}: write it as module:Name.")
+    module = import_module(module_name, f"{flag} {path}")
+    found = getattr(module, name, None)
+    if not callable(found):
+        raise UsageError(
+            f"{flag} {path}: {module_name} has no class or function {name}."
+            + did_you_mean(name, dir(module))
+        )
+    return found
+
+
+def name_of(code: Callable[..., Any]) -> str:
+    """The `module:name` under which a run records a class or function."""
+    return f"{code.__module__}:{getattr(code, '__qualname__', type(code).__qualname__)}"
+
+
+def signature_of(code: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(code)
+    except ValueError:  # Compiled code may not declare one.
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
+def check_arguments(
+    code: Callable[..., Any], positional: int, kwargs: Mapping[str, Any], flag: str
+) -> None:
+    """Refuses keyword arguments that `code` would not take, before it runs."""
+    signature = signature_of(code)
+    try:
+        signature.bind(*[None] * positional, **kwargs)
+    except TypeError as error:
+        takes = ", ".join(list(signature.parameters)[positional:]) or "nothing"
+        raise UsageError(f"{name_of(code)}: {error}. Fix {flag}; it takes {takes}.") from None

@@ -1,0 +1,1 @@
+"""V-trace, losses and the update."""

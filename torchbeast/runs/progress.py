@@ -1,0 +1,84 @@
+"""What a run says while it trains: a bar on a terminal, plain lines elsewhere, and out.log."""
+
+import logging
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rich import progress
+from rich.console import Console
+
+_LINE_SECONDS = 5.0
+_BAR_SECONDS = 0.5
+_FORMAT = logging.Formatter(
+    "[%(levelname)s:%(process)d %(module)s:%(lineno)d %(asctime)s] %(message)s"
+)
+
+
+class Progress:
+    def __init__(self, messages: Path, step: int, total_steps: int) -> None:
+        # A logger of its own, so that two runs in one process keep their messages apart.
+        self._logger = logging.Logger("torchbeast")
+        self._total_steps = total_steps
+        self._bar = _make_bar() if sys.stderr.isatty() else None
+        handlers: list[logging.Handler] = [logging.FileHandler(messages, encoding="utf-8")]
+        if self._bar:
+            self._task = self._bar.add_task("", total=total_steps, completed=step)
+            self._bar.start()
+        else:
+            handlers.append(logging.StreamHandler())
+        for handler in handlers:
+            handler.setFormatter(_FORMAT)
+            self._logger.addHandler(handler)
+        self._last_line = (time.monotonic(), step)
+
+    def say(self, message: str, level: int = logging.INFO) -> None:
+        self._logger.log(level, "%s", message, stacklevel=2)
+        if self._bar:
+            self._bar.console.print(
+                message, markup=False, highlight=False, emoji=False, soft_wrap=True
+            )
+
+    def show(self, row: Mapping[str, Any]) -> None:
+        step, score = row["step"], row["mean_return_100"]
+        if self._bar:
+            self._bar.update(self._task, completed=step, description=f"return {score:.1f}")
+        then, step_then = self._last_line
+        if (seconds := time.monotonic() - then) >= _LINE_SECONDS:
+            self._logger.info(
+                f"Step {step} @ {(step - step_then) / seconds:.1f} SPS. "
+                f"{min(1, step / self._total_steps):.0%} done. Return {score:.1f}. "
+                f"Policy lag {row['mean_policy_lag']:.1f}."
+            )
+            self._last_line = (time.monotonic(), step)
+
+    def end_bar(self) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def close(self) -> None:
+        self.end_bar()
+        for handler in self._logger.handlers:
+            handler.close()
+
+
+class _RateColumn(progress.ProgressColumn):
+    def render(self, task: progress.Task) -> str:
+        return f"{task.finished_speed or task.speed or 0:,.0f} steps/s"
+
+
+def _make_bar() -> progress.Progress:
+    return progress.Progress(
+        progress.BarColumn(bar_width=None),
+        progress.TaskProgressColumn(),
+        "{task.completed:,.0f} steps",
+        _RateColumn(),
+        "{task.description}",
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+        console=Console(stderr=True),
+        refresh_per_second=1 / _BAR_SECONDS,
+        # What the user prints to a redirected stdout must still go there.
+        redirect_stdout=sys.stdout.isatty(),
+    )

@@ -1,0 +1,34 @@
+"""Turns Ctrl-C and SIGTERM into a request to stop between two updates."""
+
+import signal
+import threading
+from types import FrameType
+from typing import Any
+
+
+class StopSignals:
+    """Holds back the first signal until `release`. A second one acts at once, as it would have."""
+
+    def __init__(self) -> None:
+        self.received: signal.Signals | None = None
+        self._earlier: dict[signal.Signals, Any] = {}
+
+    def hold(self) -> None:
+        # Python delivers signals to the main thread only.
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._earlier[number] = signal.signal(number, self._note)
+
+    def release(self) -> None:
+        """Puts the earlier handlers back, and hands them the signal that was held."""
+        self._restore()
+        if self.received:
+            signal.raise_signal(self.received)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self.received = signal.Signals(number)
+        self._restore()
+
+    def _restore(self) -> None:
+        while self._earlier:
+            signal.signal(*self._earlier.popitem())
