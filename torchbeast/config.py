@@ -78,7 +78,7 @@ class ActingSettings(Settings):
     num_actors: Annotated[Count, Field(le=2**20)] = 256
     """Envs, over all servers."""
     num_servers: Annotated[Natural, Field(le=1024)] | None = None
-    """Local server processes; 0 steps the envs in this process. By default, one a core."""
+    """Local server processes; 0 steps envs in this process. By default one a core, up to 16."""
     env_servers: Annotated[tuple[str, ...], BeforeValidator(_split_commas)] = ()
     """Addresses of running servers to use in place of local ones: HOST:PORT,HOST:PORT."""
     transport: Literal["auto", "grpc"] = "auto"

@@ -143,6 +143,7 @@ class Learner:
         spaces = fleet.spaces()
         device = compute.choose_device(config)
         self._parts.enter_context(compute.threads(config.torch_threads or fleet.spare_cores // 2))
+        compute.keep_freed_memory()
         compute.seed(config.seed, plan.resumes)
         self.agent = build_agent(make_agent, *spaces, config).to(device)
         self._updater = Updater(

@@ -29,6 +29,7 @@ from torchbeast.errors import EnvError, UsageError
 
 # One group steps while the agent answers the other.
 _GROUPS_PER_SERVER = 2
+_MAX_DEFAULT_SERVERS = 16
 # ale-py takes 32-bit signed seeds, and a vector env adds each env's position to its seed.
 _SEED_LIMIT = 2**31 - protocol.MAX_ENVS_PER_GROUP
 
@@ -134,7 +135,9 @@ class Fleet:
             self._open(env_ids, "in this process", InProcessConnection(factory))
         else:
             pickled_factory = pickle_factory(factory)
-            for share in split(env_ids, config.num_servers or count_cores()):
+            for share in split(
+                env_ids, config.num_servers or min(count_cores(), _MAX_DEFAULT_SERVERS)
+            ):
                 self._start_local_server(pickled_factory, split(share, _GROUPS_PER_SERVER))
 
     def _start_local_server(self, pickled_factory: bytes, groups: list[range]) -> None:

@@ -14,19 +14,22 @@ from torchbeast.errors import EnvError
 class ObservationFormat:
     def __init__(self, space: AnySpace) -> None:
         self.leaves, self._structure = flatten_space(space, "observation")
-        self._is_nested = not self._structure.is_leaf()
+        self._flat_shape = space.shape if self._structure.is_leaf() else None
 
     def write(self, observation: Any, arrays: Sequence[Array], position: int) -> None:
         """Writes one env's observation at `position` of `arrays`, [N, ...] for each leaf."""
-        for leaf, value, array in zip(self.leaves, self._flatten(observation), arrays, strict=True):
-            # NumPy would broadcast some wrong shapes in silence.
-            if getattr(value, "shape", None) != leaf.shape:
-                _check_shape(leaf, value, leaf.shape)
+        # This runs for every env at every step, so the usual case goes first.
+        if type(observation) is np.ndarray and observation.shape == self._flat_shape:
+            arrays[0][position] = observation
+            return
+        values = self._structure.flatten_up_to(observation)
+        for leaf, value, array in zip(self.leaves, values, arrays, strict=True):
+            _check_shape(leaf, value, leaf.shape)
             array[position] = value
 
     def write_batch(self, observations: Any, arrays: Sequence[Array]) -> None:
         """Writes a vector env's observations into `arrays`, [N, ...] for each leaf."""
-        values = self._flatten(observations)
+        values = self._structure.flatten_up_to(observations)
         for leaf, value, array in zip(self.leaves, values, arrays, strict=True):
             _check_shape(leaf, value, array.shape)
             array[...] = value
@@ -44,9 +47,6 @@ class ObservationFormat:
                 inside = (array >= space.start) & (array < space.start + space.n)
                 _check_all(inside, env_indices, f"{leaf.name} that is outside {space}")
 
-    def _flatten(self, observation: Any) -> Sequence[Any]:
-        return self._structure.flatten_up_to(observation) if self._is_nested else (observation,)
-
 
 def check_finite(name: str, array: Array, env_indices: Array) -> None:
     _check_all(np.isfinite(array), env_indices, f"{name} that is NaN or infinite")
@@ -59,6 +59,7 @@ def _check_all(good: Array, env_indices: Array, complaint: str) -> None:
 
 
 def _check_shape(leaf: Leaf, value: Any, shape: tuple[int, ...]) -> None:
+    """NumPy would broadcast some wrong shapes in silence."""
     if value is None or np.shape(value) != shape:
         found = "None" if value is None else f"of shape {np.shape(value)}"
         raise ValueError(f"{leaf.name} is {found}, but its space says shape {shape}")

@@ -1,0 +1,92 @@
+"""Measures each workload in steps a second, and as a share of the ceiling of the same run."""
+
+import argparse
+import math
+import multiprocessing
+import os
+import statistics
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, TypeVar
+
+from benchmarks.ceiling import Ceiling, measure_ceiling
+from benchmarks.runs import SOLVED_RETURN, measure_rate, measure_soak, measure_solve
+from benchmarks.workloads import WORKLOADS
+
+T = TypeVar("T")
+
+SOAK_STEPS = 50_000
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
+    defaults = [*WORKLOADS, "solve"]
+    parser.add_argument("names", nargs="*", help=f"{', '.join(defaults)} (the default), or soak")
+    parser.add_argument("--seconds", type=float, default=15, help="of each measurement [15]")
+    parser.add_argument("--repeats", type=int, default=3, help="of each side, in turn [3]")
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(1, 6), help="of solve [1-5]")
+    parser.add_argument("--soak_env", default="ALE/Pong-v5", help="[ALE/Pong-v5]")
+    flags = parser.parse_args()
+    if unknown := set(flags.names) - {*defaults, "soak"}:
+        parser.error(f"there is no workload {min(unknown)}; see --help")
+    if flags.seconds <= 0 or flags.repeats < 1:
+        parser.error("--seconds and --repeats must be above 0")
+
+    print(f"{len(os.sched_getaffinity(0))} cores, load average {os.getloadavg()[0]:.2f}")
+    for name in flags.names or defaults:
+        if name == "solve":
+            line = report_solve(flags.seeds)
+        elif name == "soak":
+            line = report_soak(flags.soak_env)
+        else:
+            line = report_rate(name, flags.seconds, flags.repeats)
+        print(f"{name}: {line}", flush=True)
+
+
+def report_rate(name: str, seconds: float, repeats: int) -> str:
+    workload = WORKLOADS[name]
+    ceilings, rates = [], []
+    for _ in range(repeats):
+        ceilings.append(in_fresh_process(measure_ceiling, workload, seconds))
+        rates.append(in_fresh_process(measure_rate, workload, seconds))
+    shares = [r.steps_per_second / c.steps_per_second for r, c in zip(rates, ceilings, strict=True)]
+    rate, lag = map(statistics.median, zip(*rates, strict=True))
+    parts = Ceiling(*map(statistics.median, zip(*ceilings, strict=True)))
+    ceiling = statistics.median(c.steps_per_second for c in ceilings)
+    return (
+        f"{rate:,.0f} steps/s, {statistics.median(shares):.0%} of the ceiling "
+        f"({min(shares):.0%} to {max(shares):.0%}), policy lag {lag:.1f}, "
+        f"envs {workload.num_actors}, servers {workload.num_servers}; "
+        f"ceiling {ceiling:,.0f} steps/s from env {parts.env * 1e6:.2f} + inference "
+        f"{parts.inference * 1e6:.2f} + learning {parts.learning * 1e6:.2f} µs a step"
+    )
+
+
+def report_solve(seeds: list[int]) -> str:
+    solves = [measure_solve(seed) for seed in seeds]
+    times = [solve.seconds_to_solve for solve in solves]
+    return f"median {statistics.median(times):.1f} s to a return of {SOLVED_RETURN}" + "".join(
+        f"\n  seed {seed}: solved at {solve.seconds_to_solve:.1f} s, exited at "
+        f"{solve.seconds_to_exit:.1f} s with a return of {solve.final_return:.1f}"
+        for seed, solve in zip(seeds, solves, strict=True)
+    )
+
+
+def report_soak(env: str) -> str:
+    losses, megabytes = in_fresh_process(measure_soak, env, SOAK_STEPS)
+    size = len(megabytes) // 4
+    quarters = [statistics.median(megabytes[i * size : (i + 1) * size]) for i in range(4)]
+    return (
+        f"{env}, {SOAK_STEPS:,} steps: {sum(map(math.isfinite, losses))} of {len(losses)} losses "
+        f"finite; median PSS by quarter {', '.join(f'{mb:.0f}' for mb in quarters)} MB"
+    )
+
+
+def in_fresh_process(measure: Callable[..., T], *arguments: Any) -> T:
+    """So that no measurement inherits another's heap or threads."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(measure, *arguments).result()
+
+
+if __name__ == "__main__":
+    main()
