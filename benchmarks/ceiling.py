@@ -1,4 +1,4 @@
-"""The rate of a framework that cost nothing: cores / (env + inference + learning seconds a step)."""
+"""The rate of a free framework: cores / (env + inference + learning seconds a step)."""
 
 import time
 from collections.abc import Callable

@@ -1,6 +1,7 @@
 """The settings of a run. Flags are generated from these fields and have the same names."""
 
 import json
+import re
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -8,13 +9,18 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from torchbeast.errors import UsageError, did_you_mean
 
+_NEEDS_OBJECT = """it must be a JSON object, such as '{"size": 7}'"""
+
 
 def _as_json(value: Any) -> Any:
     """Reads a flag's text, or gives a dict the form that a resumed run will read back."""
     try:
-        return json.loads(value if isinstance(value, str) else json.dumps(value))
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"it must be a JSON object, such as '{{\"size\": 7}}' ({error})") from None
+        parsed = json.loads(value if isinstance(value, str) else json.dumps(value))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"{_NEEDS_OBJECT} ({error})") from None
+    if not isinstance(parsed, dict):
+        raise ValueError(_NEEDS_OBJECT)
+    return parsed
 
 
 def _split_commas(value: Any) -> Any:
@@ -25,7 +31,8 @@ def _split_commas(value: Any) -> Any:
 
 def _as_count(value: Any) -> Any:
     """Lets a flag say 5e6."""
-    return float(value) if isinstance(value, str) and "e" in value.lower() else value
+    is_exponent = isinstance(value, str) and re.fullmatch(r"\d+\.?\d*[eE]\+?\d+", value)
+    return float(value) if is_exponent else value
 
 
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_as_json)]
@@ -75,7 +82,7 @@ class EnvSettings(Settings):
 class ActingSettings(Settings):
     """Acting"""
 
-    num_actors: Annotated[Count, Field(le=2**20)] = 256
+    num_actors: Annotated[Count, Field(le=2**20)] = 64
     """Envs, over all servers."""
     num_servers: Annotated[Natural, Field(le=1024)] | None = None
     """Local server processes; 0 steps envs in this process. By default one a core, up to 16."""
@@ -111,9 +118,9 @@ class AgentSettings(Settings):
 class LearningSettings(Settings):
     """Learning"""
 
-    total_steps: Count = 3_000_000
+    total_steps: Count = 1_000_000
     """Agent steps to train on. The learning rate falls linearly to zero over them."""
-    batch_size: Count = 64
+    batch_size: Count = 32
     """Columns in a rollout. A column is --unroll_length steps of one env."""
     unroll_length: Count = 32
     """Steps in a column."""
@@ -127,9 +134,11 @@ class LearningSettings(Settings):
     """The weight of the value loss."""
     reward_clipping: Literal["abs_one", "none"] = "none"
     """abs_one clamps the rewards in the loss to [-1, 1]. Logged returns are never clipped."""
+    reward_scale: Annotated[float, Field(gt=0)] = 1.0
+    """Multiplies the rewards in the loss, after clipping. Values near 1 are learned best."""
     optimizer: Literal["adam", "rmsprop"] = "adam"
     """The optimiser."""
-    learning_rate: NonNegative = 0.002
+    learning_rate: NonNegative = 0.001
     """The learning rate at step 0."""
     alpha: Fraction = 0.99
     """RMSprop's smoothing constant."""
@@ -144,7 +153,7 @@ class LearningSettings(Settings):
 class RunSettings(Settings):
     """Run"""
 
-    preset: Literal["auto", "default", "atari", "torchbeast"] = "auto"
+    preset: Literal["auto", "default", "classic", "atari", "torchbeast"] = "auto"
     """Where the settings that are not given come from. auto chooses from --env."""
     savedir: PathText = "~/logs/torchbeast"
     """The folder of run directories."""

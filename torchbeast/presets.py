@@ -18,8 +18,18 @@ _RMSPROP_ON_CLIPPED_REWARDS = {
 }
 
 PRESETS: dict[str, dict[str, Any]] = {
-    # Config's own defaults, which are tuned on CartPole.
+    # Config's own defaults: a starting point, tuned to no env.
     "default": {},
+    # Tuned on CartPole. Its values reach 100; unscaled, fitting them saturates the shared tanh
+    # layers and the policy stalls or collapses.
+    "classic": {
+        "num_actors": 128,
+        "num_servers": 1,
+        "total_steps": 1_500_000,
+        "reward_scale": 0.05,
+        "entropy_cost": 0.0005,
+        "learning_rate": 0.003,
+    },
     # The Atari values of the IMPALA paper (Espeholt et al. 2018). Not verified by a full run.
     "atari": {
         **_RMSPROP_ON_CLIPPED_REWARDS,
@@ -43,9 +53,15 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 
+_IDS = {
+    "torchbeast": r".*NoFrameskip-v\d+",
+    "atari": r"ALE/.*",
+    "classic": r"CartPole-v\d+",
+}
+
 # A checkpoint is of no use under another value of these.
 _FIXED_FOR_A_RUN = ("preset", "network", "use_lstm", "optimizer")
-# Giving one of these on a resume puts the saved value of the other aside.
+# Giving one of these puts the preset's or the saved value of the other aside.
 _RIVALS = {"num_servers": "env_servers", "env_servers": "num_servers"}
 
 
@@ -57,9 +73,7 @@ def over_saved(given: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, 
                 f"--{name} cannot change from {saved[name]} to {given[name]} on a resume. "
                 "Leave it out, or start a new run with another --xpid."
             )
-    set_aside = {_RIVALS[name] for name in _RIVALS if given.get(name) not in (None, ())}
-    kept = {name: value for name, value in saved.items() if name not in set_aside}
-    return kept | {n: v for n, v in given.items() if not (n in _FIXED_FOR_A_RUN and n in saved)}
+    return _layer(saved, given) | {name: saved[name] for name in _FIXED_FOR_A_RUN if name in saved}
 
 
 def complete(settings: Mapping[str, Any]) -> Config:
@@ -67,15 +81,19 @@ def complete(settings: Mapping[str, Any]) -> Config:
     partial = Config(**settings)
     preset = _preset_for(partial.env) if partial.preset == "auto" else partial.preset
     seed = secrets.randbits(31) if partial.seed is None else partial.seed
-    config = Config(**{**PRESETS[preset], **settings, "preset": preset, "seed": seed})
+    config = Config(**_layer(PRESETS[preset], settings) | {"preset": preset, "seed": seed})
     _check_together(config)
     return config
 
 
+def _layer(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    set_aside = {rival for name, rival in _RIVALS.items() if above.get(name) not in (None, (), [])}
+    return {name: value for name, value in below.items() if name not in set_aside} | dict(above)
+
+
 def _preset_for(env: str) -> str:
-    if re.search(r"NoFrameskip-v\d+$", env):
-        return "torchbeast"
-    return "atari" if re.search("(^|:)ALE/", env) else "default"
+    env_id = env.rpartition(":")[2]
+    return next((name for name, ids in _IDS.items() if re.fullmatch(ids, env_id)), "default")
 
 
 def _check_together(config: Config) -> None:

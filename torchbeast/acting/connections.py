@@ -69,7 +69,7 @@ class SharedMemoryConnection(Connection):
 
     def __init__(self, address: str, slot: int, memory: int, wake_ups: socket.socket) -> None:
         super().__init__()
-        self._channel = dial(address)
+        self._channel, self._stub = dial(address)
         self._slot, self._memory, self._wake_ups = slot, memory, wake_ups
 
     def close(self) -> None:
@@ -78,7 +78,7 @@ class SharedMemoryConnection(Connection):
 
     def _converse(self, hello: wire.Hello) -> None:
         hello.shared_memory_slot = self._slot
-        self._call = service.BatchedEnvStub(self._channel).Group(iter([wire.Request(hello=hello)]))
+        self._call = self._stub.Group(iter([wire.Request(hello=hello)]))
         reply = next(self._call)
         if reply.HasField("welcome"):
             self.link = _core.SharedMemoryLink(self._memory, self._wake_ups.fileno())
@@ -124,14 +124,14 @@ class GrpcioConnection(_BridgedConnection):
 
     def __init__(self, address: str) -> None:
         super().__init__()
-        self._channel = dial(address)
+        self._channel, self._stub = dial(address)
 
     def close(self) -> None:
         super().close()
         self._channel.close()
 
     def _stream(self, requests: Iterator[wire.Request]) -> Iterator[wire.Reply]:
-        return service.BatchedEnvStub(self._channel).Group(requests)
+        return self._stub.Group(requests)
 
 
 class InProcessConnection(_BridgedConnection):
@@ -163,10 +163,10 @@ def grpc_connection(address: str) -> Connection:
 
 def ask_env_name(address: str, timeout: float) -> str:
     """Waits for the server at `address` to listen, and returns what it serves."""
-    with dial(address) as channel:
-        describe = service.BatchedEnvStub(channel).Describe
+    channel, stub = dial(address)
+    with channel:
         try:
-            return describe(wire.DescribeRequest(), timeout=timeout, wait_for_ready=True).env
+            return stub.Describe(wire.DescribeRequest(), timeout=timeout, wait_for_ready=True).env
         except grpc.RpcError as error:
             timed_out = error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
             cause = f"within {timeout:g} s" if timed_out else f"({error.code().name})"
@@ -176,14 +176,16 @@ def ask_env_name(address: str, timeout: float) -> str:
             ) from None
 
 
-def dial(address: str) -> grpc.Channel:
+def dial(address: str) -> tuple[grpc.Channel, service.BatchedEnvStub]:
+    """The stub is made at once: grpcio crashes if that happens after another thread's close."""
     options = [
         ("grpc.max_receive_message_length", protocol.MAX_MESSAGE_BYTES),
         # Clusters set http_proxy for downloads; env traffic must not follow it.
         ("grpc.enable_http_proxy", 0),
         ("grpc.max_reconnect_backoff_ms", 1000),
     ]
-    return grpc.insecure_channel(address, options)
+    channel = grpc.insecure_channel(address, options)
+    return channel, service.BatchedEnvStub(channel)
 
 
 def _describe(error: Exception) -> str:

@@ -46,8 +46,7 @@ class Rollout(NamedTuple):
     env_id: Tensor  # [B]
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "Rollout":
-        nest: Nest = self
-        return optree.tree_map(lambda leaf: leaf.to(device, non_blocking=non_blocking), nest)
+        return optree.tree_map(lambda leaf: leaf.to(device, non_blocking=non_blocking), self)
 
     def columns(self, index: slice | Sequence[int] | Tensor) -> "Rollout":
         """The rollout of some columns, chosen by a slice, positions or a mask."""

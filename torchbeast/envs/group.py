@@ -128,9 +128,10 @@ class Group:
         steppers: list[tuple[Stepper, slice]] = []
         for env, part in self._envs:
             shared = indices[part], observations, self._block.envs(part)
-            is_vector = isinstance(env, VectorEnv)
-            stepper = NativeVectorEnv(env, *shared) if is_vector else SingleEnvs([env], *shared)
-            steppers.append((stepper, part))
+            if isinstance(env, VectorEnv):
+                steppers.append((NativeVectorEnv(env, *shared), part))
+            else:
+                steppers.append((SingleEnvs([env], *shared), part))
         return steppers
 
     def _read_actions(self, action_bytes: bytes | memoryview) -> protocol.Array:

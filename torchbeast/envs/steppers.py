@@ -104,7 +104,7 @@ class NativeVectorEnv:
         except ENV_EXCEPTIONS as error:
             raise env_raised(error, self._env_indices, "step") from error
 
-        finals = [self._observations.read(arrays, position) for position in ended]
+        finals = [self._observations.read(arrays, position) for position in ended.tolist()]
         if finals:
             self._reset(options={"reset_mask": first.copy()})
         return finals

@@ -21,13 +21,14 @@ def impala_loss(
     Args:
         output: the agent's output on `rollout.steps`, [T + 1, B].
         rollout: T steps of B envs.
-        config: gives `discounting`, `reward_clipping`, `baseline_cost` and `entropy_cost`.
+        config: gives the discount, the two costs, and the clipping and scale of rewards.
         reward: [T, B], the result of each action, to use as it is in place of the env's.
     """
     if reward is None:
         reward = rollout.steps.reward[1:]
         if config.reward_clipping == "abs_one":
             reward = reward.clamp(-1, 1)
+        reward = reward * config.reward_scale
     # The policy has a row T, which no action answers: repeat one, and drop the result.
     action = optree.tree_map(lambda leaf: torch.cat([leaf, leaf[-1:]]), rollout.action)
     log_prob = output.policy.log_prob(action)[:-1]

@@ -38,7 +38,7 @@ class LogFiles:
             return max(csv.reader(file), key=len, default=[])
 
     def _roll_back_to(self, step: int) -> int:
-        """Moves aside the rows that a killed run wrote after its checkpoint. Returns the next tick."""
+        """Moves aside what a killed run logged after its checkpoint. Returns the next tick."""
         if not self._logs.exists():
             return 0
         tick = kept_bytes = 0

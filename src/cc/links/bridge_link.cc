@@ -6,7 +6,7 @@ namespace torchbeast {
 
 void BridgeLink::send(ConstBytes actions) {
   {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     actions_ = std::string(actions);
   }
   changed_.notify_one();
@@ -15,7 +15,7 @@ void BridgeLink::send(ConstBytes actions) {
 void BridgeLink::close() {
   replies_.fail("the link is closed");
   {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     closed_ = true;
   }
   changed_.notify_all();

@@ -19,7 +19,7 @@ class CompletionThread {
   static std::shared_ptr<CompletionThread> shared() {
     static std::mutex mutex;
     static std::weak_ptr<CompletionThread> current;
-    const std::lock_guard lock(mutex);
+    const std::scoped_lock lock(mutex);
     auto thread = current.lock();
     if (!thread) current = thread = std::make_shared<CompletionThread>();
     return thread;

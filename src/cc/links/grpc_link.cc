@@ -53,7 +53,7 @@ class GrpcLink::Stream {
   }
 
   void send(ConstBytes actions) {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     if (!call_ || busy_) throw std::logic_error("send() before the last reply came");
     if (ended_) return;
     request_.set_actions(actions.data(), actions.size());
@@ -71,7 +71,7 @@ class GrpcLink::Stream {
   CompletionThread::Callback locked(Handler handler) {
     return [this, handler](bool ok) {
       // Notifies under the lock, because the destructor may be the waiter.
-      const std::lock_guard lock(mutex_);
+      const std::scoped_lock lock(mutex_);
       (this->*handler)(ok);
       changed_.notify_all();
     };

@@ -7,7 +7,7 @@
 namespace torchbeast {
 
 void Mailbox::put(std::string reply) {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   if (failure_) return;
   if (waiting_) {
     failure_ = "the server sent a reply that was not asked for";
@@ -18,13 +18,13 @@ void Mailbox::put(std::string reply) {
 }
 
 void Mailbox::fail(std::string reason) {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   if (!failure_) failure_ = std::move(reason);
   waker_.wake();
 }
 
 std::optional<ConstBytes> Mailbox::take() {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   if (waiting_) {
     taken_ = std::move(*waiting_);
     waiting_.reset();

@@ -34,20 +34,20 @@ void ActorPool::add_group(GroupOptions options) {
   if (options.initial_state.size() != size * store_->layout().state_size) {
     throw std::invalid_argument("a group needs one initial state for each env");
   }
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   joining_.push_back(std::move(options));
   requests_.wake();
 }
 
 void ActorPool::remove_group(std::string name) {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   leaving_.push_back(std::move(name));
   requests_.wake();
 }
 
 void ActorPool::close() {
   store_->close();
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   closed_ = true;
   requests_.wake();
 }

@@ -24,7 +24,7 @@ RolloutStore::RolloutStore(RowLayout layout, size_t unroll_length, size_t batch_
 }
 
 void RolloutStore::provide_for(size_t num_envs, size_t largest_group) {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   for (; allocated_ < num_envs + queue_limit_ + largest_group - 1; ++allocated_) {
     auto column = std::make_unique<Column>();
     column->rows.resize((unroll_length_ + 1) * layout_.row_size);
@@ -34,7 +34,7 @@ void RolloutStore::provide_for(size_t num_envs, size_t largest_group) {
 }
 
 std::unique_ptr<Column> RolloutStore::acquire() {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   if (free_.empty()) throw std::logic_error("a column was needed that was not reserved");
   auto column = std::move(free_.back());
   free_.pop_back();
@@ -43,19 +43,19 @@ std::unique_ptr<Column> RolloutStore::acquire() {
 }
 
 void RolloutStore::release(std::unique_ptr<Column> column) {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   free_.push_back(std::move(column));
 }
 
 bool RolloutStore::reserve(size_t count) {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   if (count > 0 && claimed_ >= queue_limit_) return false;
   claimed_ += count;
   return true;
 }
 
 void RolloutStore::finish(std::unique_ptr<Column> column) {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   finished_.push_back(std::move(column));
   if (finished_.size() >= batch_size_) changed_.notify_one();
 }
@@ -87,7 +87,7 @@ std::optional<RolloutSummary> RolloutStore::take(const RolloutArrays& arrays, in
 }
 
 void RolloutStore::close() {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   closed_ = true;
   changed_.notify_all();
 }

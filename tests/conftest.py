@@ -1,0 +1,37 @@
+import hypothesis
+import pytest
+
+import torchbeast
+
+pytest.register_assert_rewrite("support")
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def private_home(tmp_path, monkeypatch):
+    """Keeps the default --savedir out of the real home folder."""
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+
+@pytest.fixture
+def small(tmp_path):
+    """The settings of a small run on the CPU, with its envs in this process."""
+    return {
+        "savedir": tmp_path / "runs",
+        "num_servers": 0,
+        "num_actors": 4,
+        "batch_size": 3,
+        "unroll_length": 5,
+        "seed": 0,
+        "disable_cuda": True,
+    }
+
+
+@pytest.fixture
+def make_learner(small):
+    def make(env, agent=None, **settings):
+        return torchbeast.Learner(env, agent, torchbeast.Config(**small | settings))
+
+    return make
