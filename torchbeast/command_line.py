@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import signal
 import sys
 import typing
@@ -12,6 +13,9 @@ from pydantic.fields import FieldInfo
 
 from torchbeast.config import Settings
 from torchbeast.errors import EnvError, UsageError, did_you_mean
+
+# gRPC's own log would only repeat our errors. Both commands import this file before gRPC.
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
 

@@ -6,9 +6,6 @@ import signal
 import sys
 from collections.abc import Sequence
 
-# gRPC's own log would only repeat our errors. It reads this when it is imported.
-os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-
 from torchbeast.command_line import exit_on_error, parse_flags
 from torchbeast.config import ServerConfig
 from torchbeast.envs.addresses import check_address

@@ -64,7 +64,8 @@ class EnvServer(service.BatchedEnvServicer):
         """Ends every stream and waits for the envs to close. If one hangs, ends the process."""
         deadline = threading.Timer(CLOSE_SECONDS, _abandon_envs)
         deadline.start()
-        self._server.stop(grace=None).wait()
+        # With no grace, a client that is just hanging up would log the cancellation.
+        self._server.stop(grace=1).wait()
         self._threads.shutdown()
         deadline.cancel()
 
