@@ -81,7 +81,7 @@ def complete(settings: Mapping[str, Any]) -> Config:
     partial = Config(**settings)
     preset = _preset_for(partial.env) if partial.preset == "auto" else partial.preset
     seed = secrets.randbits(31) if partial.seed is None else partial.seed
-    config = Config(**_layer(PRESETS[preset], settings) | {"preset": preset, "seed": seed})
+    config = Config(**_layer(PRESETS[preset], {**settings, "preset": preset, "seed": seed}))
     _check_together(config)
     return config
 
