@@ -59,7 +59,9 @@ class LocalServer:
             inherited = [their_listening, *(fd for slot in their_slots for fd in slot)]
             self._process = _spawn(their_pipe, inherited)
             theirs.close()
-            orders = Orders(sys.path, pickled_factory, socket_path, their_slots, their_listening)
+            orders = Orders(
+                os.getpid(), sys.path, pickled_factory, socket_path, their_slots, their_listening
+            )
             # If the orders overflow the pipe, this waits until the child reads them or dies.
             pickle.dump(orders, self._pipe)
             self._pipe.flush()
@@ -76,7 +78,9 @@ class LocalServer:
             raise EnvError("the server exited as it started; its output is above")
 
     def ask_to_stop(self) -> None:
-        self._pipe.close()
+        # Closing is not enough: a fork of this process would keep the pipe open.
+        with contextlib.suppress(BrokenPipeError, ValueError), self._pipe:
+            self._pipe.write(b"\0")
 
     def close(self) -> None:
         """Waits for the child to close its envs and exit, and kills it if it does not."""

@@ -36,7 +36,8 @@ class Categorical:
         cumulative = self.logits.detach().float().exp().cumsum(-1)
         total = cumulative[..., -1:]
         draw = torch.addcmul(total, total, torch.rand_like(total), value=-1)
-        return torch.searchsorted(cumulative, draw).squeeze(-1)
+        # Only NaN passes the end, and its log-probability then reports it.
+        return torch.searchsorted(cumulative, draw).squeeze(-1).clamp_(max=cumulative.shape[-1] - 1)
 
     @property
     def mode(self) -> Tensor:

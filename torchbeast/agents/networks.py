@@ -12,6 +12,7 @@ from torchbeast.agents.actor_critic import ActorCritic, with_clipped_reward
 from torchbeast.agents.data import Step
 from torchbeast.agents.inputs import ImageInput, as_float, divisor_of
 from torchbeast.config import Config
+from torchbeast.errors import UsageError
 
 
 class Mlp(ActorCritic):
@@ -25,6 +26,10 @@ class Mlp(ActorCritic):
         hidden_sizes: Sequence[int] = (64, 64),
     ) -> None:
         super().__init__(observation_space, action_space, config)
+        if not isinstance(hidden_sizes, Sequence) or not all(
+            isinstance(size, int) and size > 0 for size in hidden_sizes
+        ):
+            raise UsageError("--agent_kwargs: hidden_sizes must be a list such as [64, 64].")
         self._divisor = divisor_of(observation_space)
         sizes = [spaces.flatdim(observation_space), *hidden_sizes]
         self._num_inputs = sizes[0]

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import select
 import shutil
 import sys
 from pathlib import Path
@@ -17,6 +18,7 @@ FROM_LEARNER = "--from_learner"
 class Orders(NamedTuple):
     """What the learner sends down the pipe."""
 
+    learner: int
     module_path: list[str]
     pickled_factory: bytes  # Unpickled once `module_path` is in place.
     socket_path: Path  # In a private folder, which the server removes.
@@ -25,7 +27,7 @@ class Orders(NamedTuple):
 
 
 def serve_learner(pipe: BinaryIO) -> None:
-    """Serves until the pipe ends, which it does when the learner finishes or dies."""
+    """Serves until the learner writes to the pipe, or dies."""
     orders: Orders = pickle.load(pipe)
     try:
         sys.path[:] = orders.module_path
@@ -34,7 +36,9 @@ def serve_learner(pipe: BinaryIO) -> None:
             pickle.loads(orders.pickled_factory), f"unix:{orders.socket_path}", slots
         )
         os.close(orders.listening)
-        pipe.read()
+        # A fork of a dead learner may hold the pipe open.
+        while os.getppid() == orders.learner and not select.select([pipe], [], [], 1)[0]:
+            pass
     finally:
         shutil.rmtree(orders.socket_path.parent, ignore_errors=True)
     server.stop()

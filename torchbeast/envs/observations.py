@@ -15,23 +15,28 @@ class ObservationFormat:
     def __init__(self, space: AnySpace) -> None:
         self.leaves, self._structure = flatten_space(space, "observation")
         self._flat_shape = space.shape if self._structure.is_leaf() else None
+        self._is_float = all(leaf.dtype.kind == "f" for leaf in self.leaves)
 
     def write(self, observation: Any, arrays: Sequence[Array], position: int) -> None:
         """Writes one env's observation at `position` of `arrays`, [N, ...] for each leaf."""
         # This runs for every env at every step, so the usual case goes first.
-        if type(observation) is np.ndarray and observation.shape == self._flat_shape:
+        if (
+            type(observation) is np.ndarray
+            and observation.shape == self._flat_shape
+            and (self._is_float or observation.dtype.kind != "f")
+        ):
             arrays[0][position] = observation
             return
         values = self._structure.flatten_up_to(observation)
         for leaf, value, array in zip(self.leaves, values, arrays, strict=True):
-            _check_shape(leaf, value, leaf.shape)
+            _check_fit(leaf, value, leaf.shape)
             array[position] = value
 
     def write_batch(self, observations: Any, arrays: Sequence[Array]) -> None:
         """Writes a vector env's observations into `arrays`, [N, ...] for each leaf."""
         values = self._structure.flatten_up_to(observations)
         for leaf, value, array in zip(self.leaves, values, arrays, strict=True):
-            _check_shape(leaf, value, array.shape)
+            _check_fit(leaf, value, array.shape)
             array[...] = value
 
     def read(self, arrays: Sequence[Array], position: int) -> Any:
@@ -58,8 +63,11 @@ def _check_all(good: Array, env_indices: Array, complaint: str) -> None:
         raise EnvError(f"env {env_indices[position]} returned a value for {complaint}")
 
 
-def _check_shape(leaf: Leaf, value: Any, shape: tuple[int, ...]) -> None:
-    """NumPy would broadcast some wrong shapes in silence."""
+def _check_fit(leaf: Leaf, value: Any, shape: tuple[int, ...]) -> None:
+    """NumPy would broadcast some wrong shapes, and make an integer of NaN, in silence."""
     if value is None or np.shape(value) != shape:
         found = "None" if value is None else f"of shape {np.shape(value)}"
         raise ValueError(f"{leaf.name} is {found}, but its space says shape {shape}")
+    is_cast = leaf.dtype.kind != "f" and np.asarray(value).dtype.kind == "f"
+    if is_cast and not np.isfinite(value).all():
+        raise ValueError(f"{leaf.name} has a value that is NaN or infinite")
