@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from benchmarks.ceiling import Ceiling, measure_ceiling
 from benchmarks.runs import SOLVED_RETURN, measure_rate, measure_soak, measure_solve
+from benchmarks.sync import NETWORKS, measure_sync
 from benchmarks.workloads import WORKLOADS
 
 T = TypeVar("T")
@@ -20,7 +21,7 @@ SOAK_STEPS = 50_000
 
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
-    defaults = [*WORKLOADS, "solve"]
+    defaults = [*WORKLOADS, "solve", "sync"]
     parser.add_argument("names", nargs="*", help=f"{', '.join(defaults)} (the default), or soak")
     parser.add_argument("--seconds", type=float, default=15, help="of each measurement [15]")
     parser.add_argument("--repeats", type=int, default=3, help="of each side, in turn [3]")
@@ -36,6 +37,8 @@ def main() -> None:
     for name in flags.names or defaults:
         if name == "solve":
             line = report_solve(flags.seeds)
+        elif name == "sync":
+            line = "".join(report_sync(net, flags.seconds, flags.repeats) for net in NETWORKS)
         elif name == "soak":
             line = report_soak(flags.soak_env)
         else:
@@ -69,6 +72,18 @@ def report_solve(seeds: list[int]) -> str:
         f"\n  seed {seed}: solved at {solve.seconds_to_solve:.1f} s, exited at "
         f"{solve.seconds_to_exit:.1f} s with a return of {solve.final_return:.1f}"
         for seed, solve in zip(seeds, solves, strict=True)
+    )
+
+
+def report_sync(network: str, seconds: float, repeats: int) -> str:
+    runs = [measure_sync(network, seconds) for _ in range(repeats)]
+    ours, ddp = ([run[side] - run["alone"] for run in runs] for side in ("ours", "ddp"))
+    ratios = [a / b for a, b in zip(ours, ddp, strict=True)]
+    return (
+        f"\n  {network}: ours adds {statistics.median(ours) * 1e6:,.0f} µs to a pass of "
+        f"{statistics.median(run['alone'] for run in runs) * 1e6:,.0f} µs, and "
+        f"DistributedDataParallel {statistics.median(ddp) * 1e6:,.0f} µs: a ratio of "
+        f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
     )
 
 

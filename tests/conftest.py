@@ -35,3 +35,9 @@ def make_learner(small):
         return torchbeast.Learner(env, agent, torchbeast.Config(**small | settings))
 
     return make
+
+
+@pytest.fixture
+def run_dir(tmp_path):
+    """Of --xpid run, under the default --savedir."""
+    return tmp_path / "logs" / "torchbeast" / "run"

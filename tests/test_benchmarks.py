@@ -6,6 +6,7 @@ import pytest
 from support.commands import TESTS, run
 
 from benchmarks.ceiling import measure_ceiling
+from benchmarks.sync import measure_sync
 from benchmarks.workloads import WORKLOADS
 
 
@@ -20,3 +21,9 @@ def test_a_workload_is_reported_against_its_ceiling():
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_every_part_of_a_ceiling_is_timed(name):
     assert min(measure_ceiling(WORKLOADS[name], seconds=0.03)) > 0
+
+
+@pytest.mark.slow
+def test_every_side_of_a_sync_is_timed():
+    times = measure_sync("resnet", seconds=0.01)
+    assert min(times["alone"], times["ours"], times["ddp"]) > 0

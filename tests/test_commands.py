@@ -19,12 +19,6 @@ SMALL = ["--num_actors", 4, "--batch_size", 3, "--unroll_length", 5]
 COUNTER = ["--env", "support.envs:Counter", "--num_servers", 1, *SMALL]
 
 
-@pytest.fixture
-def run_dir(tmp_path):
-    """Of --xpid run, under the default --savedir."""
-    return tmp_path / "logs" / "torchbeast" / "run"
-
-
 def imported_modules(import_times):
     return {line.rpartition("|")[2].strip() for line in import_times.splitlines()}
 

@@ -24,5 +24,5 @@ def test_an_example_trains(code, tmp_path):
 def test_every_public_name_loads_and_is_documented():
     text = "".join(page.read_text() for page in PAGES)
     for name in torchbeast.__all__:
-        assert getattr(torchbeast, name).__name__ == name
+        assert getattr(torchbeast, name).__name__.removeprefix("torchbeast.") == name
         assert re.search(rf"[`.]{name}\b", text), name

@@ -1,10 +1,13 @@
 """Everything that can be given as the env."""
 
 import math
+import multiprocessing
 import sys
 import threading
+import time
 
 import gymnasium
+import numpy as np
 import pytest
 import torch
 from gymnasium.envs.classic_control.cartpole import CartPoleEnv, CartPoleVectorEnv
@@ -156,3 +159,32 @@ def test_atari_rewards_are_the_games_own(make_learner):
         (rollout,) = take(learner, 1)
     assert rollout.steps.observation.shape == (401, 2, 4, 84, 84)
     assert rollout.steps.reward.max() >= 5
+
+
+def test_an_env_may_fork(make_learner):
+    def forking(env_index, num_envs):
+        makers = [lambda i=i: envs.Counter(env_index + i) for i in range(num_envs)]
+        return gymnasium.vector.AsyncVectorEnv(makers)
+
+    for _ in range(3):
+        with make_learner(forking, num_servers=1) as learner:
+            assert_exact(take_until_each_env_has(learner, 2))
+
+
+def test_a_fork_of_the_learner_does_not_keep_its_envs_open(make_learner, tmp_path):
+    sleeper = multiprocessing.get_context("fork").Process(target=time.sleep, args=[600])
+    try:
+        with make_learner(envs.Witness, env_kwargs={"folder": str(tmp_path)}, num_servers=1):
+            sleeper.start()
+    finally:
+        sleeper.kill()
+    assert "closed" in (tmp_path / "0").read_text()
+
+
+def test_nan_is_not_cast_to_an_integer(make_learner):
+    class Murky(envs.Frames):
+        def reset(self, **_):
+            return np.full(self.observation_space.shape, np.nan), {}
+
+    with pytest.raises(torchbeast.EnvError, match="observation has a value that is NaN"):
+        make_learner(Murky)

@@ -174,3 +174,19 @@ class OutOfRange(Uniform):
 def test_a_misshapen_agent_is_told_what_is_wrong(small, agent, words):
     with pytest.raises((torchbeast.UsageError, torchbeast.EnvError), match=words):
         torchbeast.train(envs.Counter, agent, **small)
+
+
+def test_a_run_that_cannot_learn_ends(make_learner):
+    with make_learner(envs.Counter) as learner:
+        (rollout,) = take(learner, 1)
+        poisoned = rollout._replace(log_prob=rollout.log_prob * math.nan)
+        with pytest.raises(torchbeast.UsageError, match="100 updates in a row"):
+            list(map(learner.update, [poisoned] * 100))
+        learner.agent.policy.bias.data.fill_(math.nan)
+        with pytest.raises(torchbeast.UsageError, match="policy is NaN"):
+            take(learner, 100)
+
+
+def test_rollouts_too_large_for_the_host_are_refused(make_learner):
+    with pytest.raises(torchbeast.UsageError, match=r"GB.*Lower --unroll_length"):
+        make_learner(envs.Counter, unroll_length=10**13)

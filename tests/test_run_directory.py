@@ -12,7 +12,7 @@ from support.agents import Tallying, Uniform
 from support.checks import read_log, take
 
 import torchbeast
-from torchbeast.runs import run
+from torchbeast.runs.consensus import ROW_SECONDS
 
 COLUMNS_OF_2019 = (
     "_tick,_time,step,episode_returns,mean_episode_return,mean_episode_step,"
@@ -161,11 +161,10 @@ def test_checkpoints_come_on_a_timer_and_a_failed_save_keeps_the_last(make_learn
         file.write(b"half")
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(run, "CHECKPOINT_SECONDS", 0)
-    learner = make_learner(envs.Counter)
+    learner = make_learner(envs.Counter, checkpoint_interval=0)
+    time.sleep(ROW_SECONDS)
     update(learner, 1)
-    time.sleep(run.ROW_SECONDS)
-    update(learner, 1)
+    take(learner, 1)
     monkeypatch.setattr(torch, "save", fill_the_disk)
     with pytest.raises(OSError, match="No space"):
         learner.close()
@@ -201,3 +200,53 @@ def test_disable_checkpoint_writes_none(small):
     result = torchbeast.train(envs.Counter, total_steps=20, disable_checkpoint=True, **small)
     assert math.isfinite(result.metrics["total_loss"])
     assert not (result.run_dir / "model.tar").exists()
+
+
+def test_a_resume_saves_again_after_disable_checkpoint(make_learner):
+    for settings in ({}, {"disable_checkpoint": True}, {}):
+        with make_learner(envs.Counter, xpid="run", **settings) as learner:
+            update(learner, 1)
+    assert torch.load(learner.run_dir / "model.tar")["counters"]["updates"] == 2
+
+
+def test_a_run_with_no_checkpoint_keeps_its_settings_unless_an_env_is_named(make_learner):
+    with make_learner(envs.Counter, xpid="run", learning_rate=0.5, disable_checkpoint=True):
+        pass
+    with make_learner(None, xpid="run") as again:
+        assert (again.config.env, again.config.learning_rate) == ("support.envs:Counter", 0.5)
+    assert "has no checkpoint" in (again.run_dir / "out.log").read_text()
+    with make_learner(envs.Cue, xpid="run") as other:
+        assert other.config.learning_rate != 0.5
+
+
+def test_what_is_saved_can_be_loaded(make_learner):
+    class Numerical(Uniform):
+        extra = np.float64(2)
+
+        def make_optimizer(self):
+            return torch.optim.Adam(self.parameters(), 1 / np.sqrt(4))
+
+        def get_extra_state(self):
+            return self.extra
+
+        def set_extra_state(self, state):
+            self.loaded = state
+
+    for _ in range(2):
+        with make_learner(envs.Counter, Numerical, xpid="run") as learner:
+            update(learner, 1)
+    assert (learner.agent.loaded, learner.metrics["updates"]) == (2, 2)
+    Numerical.extra = np.zeros(2)
+    with pytest.raises(torchbeast.UsageError, match=r"_extra_state cannot go in .*numpy"):
+        make_learner(envs.Counter, Numerical)
+
+
+def test_a_row_of_very_many_episodes_stays_readable(make_learner):
+    class Long(envs.Counter):
+        def step(self, action):
+            return self.observe(0), -1.2345678901234567e-100, True, False, {}
+
+    with make_learner(Long, num_actors=100, batch_size=100, unroll_length=120) as learner:
+        take(learner, 1)
+    (row,) = read_log(learner.run_dir)
+    assert (row["episodes"], len(ast.literal_eval(row["episode_returns"]))) == ("6000", 4096)

@@ -1,12 +1,18 @@
 """Reinforcement learning with a C++ actor pool, gRPC env servers and a PyTorch learner."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+import os
+from typing import TYPE_CHECKING
+
+from torchbeast.importing import lazy_exports as _lazy_exports
+
+# gRPC's fork handlers break the children of an env that forks, as AsyncVectorEnv does.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 # Names load on first use: importing torch takes seconds, and env servers never need it.
 _HOMES = {
     "Agent": "agents.agent",
     "Categorical": "agents.distributions",
+    "CollectiveError": "errors",
     "Config": "config",
     "EnvError": "errors",
     "Learner": "training",
@@ -15,14 +21,17 @@ _HOMES = {
     "Rollout": "agents.data",
     "Step": "agents.data",
     "UsageError": "errors",
+    "collective": "collective",
     "impala_loss": "learning.losses",
     "train": "training",
     "unroll": "agents.recurrence",
     "vtrace": "learning.vtrace",
 }
 __all__ = list(_HOMES)
+__getattr__ = _lazy_exports(__name__, _HOMES)
 
 if TYPE_CHECKING:
+    from torchbeast import collective as collective
     from torchbeast.agents.agent import Agent as Agent
     from torchbeast.agents.data import Output as Output
     from torchbeast.agents.data import Rollout as Rollout
@@ -30,6 +39,7 @@ if TYPE_CHECKING:
     from torchbeast.agents.distributions import Categorical as Categorical
     from torchbeast.agents.recurrence import unroll as unroll
     from torchbeast.config import Config as Config
+    from torchbeast.errors import CollectiveError as CollectiveError
     from torchbeast.errors import EnvError as EnvError
     from torchbeast.errors import UsageError as UsageError
     from torchbeast.learning.losses import impala_loss as impala_loss
@@ -37,12 +47,6 @@ if TYPE_CHECKING:
     from torchbeast.training import Learner as Learner
     from torchbeast.training import Result as Result
     from torchbeast.training import train as train
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -5,7 +5,7 @@ import re
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from torchbeast.errors import UsageError, did_you_mean
 
@@ -85,7 +85,7 @@ class ActingSettings(Settings):
     num_actors: Annotated[Count, Field(le=2**20)] = 64
     """Envs, over all servers."""
     num_servers: Annotated[Natural, Field(le=1024)] | None = None
-    """Local server processes; 0 steps envs in this process. By default one a core, up to 16."""
+    """Server processes of each learner; 0 steps envs in its own. By default one a core, to 16."""
     env_servers: Annotated[tuple[str, ...], BeforeValidator(_split_commas)] = ()
     """Addresses of running servers to use in place of local ones: HOST:PORT,HOST:PORT."""
     transport: Literal["auto", "grpc"] = "auto"
@@ -150,6 +150,31 @@ class LearningSettings(Settings):
     """The largest global norm of a gradient."""
 
 
+class LearnerSettings(Settings):
+    """Several learners (--num_actors, --batch_size and --total_steps are totals over them)"""
+
+    num_learners: Annotated[Count, Field(le=1024)] | None = None
+    """Learner processes on this host. By default one, or as many as torchrun started."""
+    backend: Annotated[str, AfterValidator(str.lower)] = "auto"
+    """A backend of torch.distributed. auto is nccl on CUDA and gloo on the CPU."""
+    rendezvous: str | None = None
+    """tcp://HOST:PORT or file://PATH, where ranks meet that torchrun did not start."""
+    rank_table: PathText | None = None
+    """A JSON file that gives each rank its host, device and env servers."""
+    sync_every: Count = 1
+    """Above 1, each learner takes this many updates alone, and then all average their weights."""
+    shard: bool = False
+    """Divide the optimiser's state among the learners of a host."""
+    sync_dtype: Literal["float32", "bfloat16"] = "float32"
+    """bfloat16 halves the bytes of a sync."""
+    bucket_megabytes: Annotated[float, Field(ge=0.001, le=2**20)] = 4.0
+    """The most that one allreduce of gradients carries, in MiB."""
+    collective_timeout: Seconds = 900.0
+    """Seconds that a learner waits for the others, at start-up and in each collective."""
+    check_collectives: bool = False
+    """Check before each collective that all ranks are making the same call. Slow."""
+
+
 class RunSettings(Settings):
     """Run"""
 
@@ -161,6 +186,8 @@ class RunSettings(Settings):
     """The run's name; a run of that name with a checkpoint is resumed. By default, the time."""
     seed: Annotated[Natural, Field(lt=2**63)] | None = None
     """Seeds the envs and the agent. By default a random one, which is recorded."""
+    checkpoint_interval: NonNegative = 600.0
+    """Seconds between checkpoints."""
     disable_checkpoint: bool = False
     """Never write model.tar."""
     disable_cuda: bool = False
@@ -169,7 +196,9 @@ class RunSettings(Settings):
     """Threads for each torch operation. By default, half the cores that no server uses."""
 
 
-class Config(RunSettings, LearningSettings, AgentSettings, ActingSettings, EnvSettings):
+class Config(
+    RunSettings, LearnerSettings, LearningSettings, AgentSettings, ActingSettings, EnvSettings
+):
     """The settings of a run. Those not given come from the resumed run, or else the preset."""
 
 

@@ -12,6 +12,10 @@ class EnvError(RuntimeError):
     """A group of envs failed. The message says where, with the env's traceback if it raised."""
 
 
+class CollectiveError(RuntimeError):
+    """Another rank failed, died, came too late or made another call. The message says which."""
+
+
 def did_you_mean(typed: str, known: Iterable[str]) -> str:
     """Returns " Did you mean X?" for the nearest known name in any letter case, or ""."""
     by_lower_case = {name.lower(): name for name in known}

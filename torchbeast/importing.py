@@ -14,6 +14,18 @@ from torchbeast.errors import UsageError, did_you_mean
 _PYPI_NAMES = {"ale_py": "ale-py", "cv2": "opencv-python", "PIL": "pillow", "yaml": "pyyaml"}
 
 
+def lazy_exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
+    """A `__getattr__` that loads each name from its submodule, or is the submodule, on use."""
+
+    def load(name: str) -> Any:
+        if name not in homes:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        module = importlib.import_module(f"{package}.{homes[name]}")
+        return module if hasattr(module, "__path__") else getattr(module, name)
+
+    return load
+
+
 def import_module(name: str, needed_by: str) -> ModuleType:
     """Imports an installed module, or one in the current folder."""
     if not all(part.isidentifier() for part in name.split(".")) or name.endswith(".py"):

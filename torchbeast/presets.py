@@ -1,7 +1,6 @@
 """Fills in the settings that the user left out: from a resumed run, or else from a preset."""
 
 import re
-import secrets
 from collections.abc import Mapping
 from typing import Any
 
@@ -62,11 +61,17 @@ _IDS = {
 # A checkpoint is of no use under another value of these.
 _FIXED_FOR_A_RUN = ("preset", "network", "use_lstm", "optimizer")
 # Giving one of these puts the preset's or the saved value of the other aside.
-_RIVALS = {"num_servers": "env_servers", "env_servers": "num_servers"}
+_RIVALS = (("num_servers", "env_servers"), ("shard", "sync_every"))
+# These say how one command runs, so a resume does not inherit them.
+_FOR_ONE_START = (
+    *("backend", "rendezvous", "rank_table", "collective_timeout", "check_collectives"),
+    "disable_checkpoint",
+)
 
 
 def over_saved(given: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
     """The `given` settings on top of the `saved` ones of the run that is resumed."""
+    saved = {name: value for name, value in saved.items() if name not in _FOR_ONE_START}
     for name in _FIXED_FOR_A_RUN:
         if name in saved and given.get(name, "auto") not in ("auto", saved[name]):
             raise UsageError(
@@ -77,17 +82,31 @@ def over_saved(given: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, 
 
 
 def complete(settings: Mapping[str, Any]) -> Config:
-    """`settings` on top of their preset, with a seed."""
+    """`settings` on top of their preset."""
     partial = Config(**settings)
     preset = _preset_for(partial.env) if partial.preset == "auto" else partial.preset
-    seed = secrets.randbits(31) if partial.seed is None else partial.seed
-    config = Config(**_layer(PRESETS[preset], {**settings, "preset": preset, "seed": seed}))
+    config = Config(**_layer(PRESETS[preset], {**settings, "preset": preset}))
     _check_together(config)
     return config
 
 
+def unused_settings(given: Config, config: Config) -> list[str]:
+    """Warnings for the settings that were given but have no effect."""
+    is_stock_adam = config.optimizer == "adam" and config.agent is None
+    return [
+        f"--{name} has no effect on --optimizer adam."
+        for name in ("alpha", "momentum")
+        if is_stock_adam and name in given.model_fields_set
+    ]
+
+
 def _layer(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
-    set_aside = {rival for name, rival in _RIVALS.items() if above.get(name) not in (None, (), [])}
+    def is_chosen(name: str) -> bool:
+        default = Config.model_fields[name].default
+        return above.get(name, default) not in (default, [])
+
+    pairs = (pair for rivals in _RIVALS for pair in (rivals, rivals[::-1]))
+    set_aside = {rival for name, rival in pairs if is_chosen(name)}
     return {name: value for name, value in below.items() if name not in set_aside} | dict(above)
 
 
@@ -107,7 +126,7 @@ def _check_together(config: Config) -> None:
         raise UsageError(
             "A server chooses what it runs. Give --env_kwargs and --vector_env to polybeast_env."
         )
-    if config.num_actors < len(config.env_servers):
-        raise UsageError(f"--num_actors must be at least {len(config.env_servers)}, one a server.")
+    if config.shard and config.sync_every > 1:
+        raise UsageError("--shard syncs at every update. Drop it, or drop --sync_every.")
     if config.num_servers == 0 and config.transport == "grpc":
         raise UsageError("--transport grpc needs a server. Drop it, or drop --num_servers 0.")

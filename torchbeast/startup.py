@@ -1,48 +1,88 @@
-"""Settles what a run will be, before torch is imported and anything is started."""
+"""Settles what a run will be, before anything is started and, for one learner, before torch."""
 
+import itertools
+import secrets
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torchbeast import presets
 from torchbeast.acting.connections import ask_env_name
+from torchbeast.collective.differences import check_same
+from torchbeast.collective.meeting import Meeting
 from torchbeast.config import Config
 from torchbeast.envs.addresses import check_address
 from torchbeast.envs.factory import EnvFactory, EnvSource
 from torchbeast.errors import UsageError
 from torchbeast.importing import name_of
+from torchbeast.learners.placement import Place
+from torchbeast.learners.share import Share, share_at
 from torchbeast.runs.directory import resumed_metadata
 from torchbeast.runs.metadata import count_resumes
+
+AgentSource = str | Callable[..., Any]
+
+# These describe a host, not the run.
+_MAY_DIFFER_BY_RANK = {
+    *("num_learners", "backend", "rendezvous", "rank_table", "disable_cuda", "torch_threads"),
+    *("env_servers", "num_servers", "transport", "savedir"),
+    *("connect_timeout", "start_timeout", "step_timeout", "collective_timeout"),
+}
+# A script that torchrun restarts makes its runs again in the same order.
+_launched_runs = itertools.count()
 
 
 class Plan(NamedTuple):
     config: Config  # Complete, but for the xpid of a new run.
     factory: EnvFactory
+    place: Place
+    share: Share
     earlier_metadata: dict[str, Any]  # {} unless this is a resume.
     resumes: int
+    xpid_key: str  # Under which a new run's xpid is remembered for torchrun's restarts.
     warnings: list[str]
 
 
-def make_plan(env: EnvSource | None, agent: str | Callable[..., Any] | None, given: Config) -> Plan:
+def meet(place: Place, given: Config) -> Meeting:
+    if not place.is_launched:
+        return Meeting()
+    from torchbeast.collective.store_meeting import StoreMeeting
+
+    return StoreMeeting(given.rendezvous, place.rank, place.size, given.collective_timeout)
+
+
+def make_plan(
+    env: EnvSource | None, agent: AgentSource | None, given: Config, place: Place, meeting: Meeting
+) -> Plan:
     """Later wins: the preset, the saved settings of a resumed run, `given`, `env` and `agent`."""
     settings = given.model_dump(exclude_unset=True)
     for name, source in (("env", env), ("agent", agent)):
         if source is not None:
             settings[name] = _record_of(name, source)
-    earlier = resumed_metadata(given.savedir, given.xpid)
+    if place.env_servers:
+        settings |= {"env_servers": place.env_servers, "num_servers": None}
+    xpid_key = f"xpid/{next(_launched_runs)}" if place.is_launched else ""
+    xpid = given.xpid or meeting.recall(xpid_key)
+    # Only rank 0 needs to see the run directory.
+    earlier = resumed_metadata(given.savedir, xpid, "env" in settings) if meeting.rank == 0 else {}
+    earlier, random_seed = meeting.exchange([earlier, secrets.randbits(31)])[0]
     settings = presets.over_saved(settings, earlier.get("args", {}))
-    settings |= {"savedir": given.savedir, "xpid": given.xpid}
+    settings |= {"savedir": given.savedir, "xpid": xpid}
+    if settings.get("seed") is None:
+        settings["seed"] = random_seed
 
-    served = _ask_servers(Config(**settings))
+    served, asked_for = _ask_servers(Config(**settings)), settings.get("env")
     if served:
-        settings.setdefault("env", next(iter(served.values())))
+        settings["env"] = next(iter(served.values()))
     config = presets.complete(settings)
-    warnings = [
-        f"{address} serves {name}, not {config.env}. This run trains on what it serves."
+    warnings = presets.unused_settings(given, config) + [
+        f"{address} serves {name}, not {expected}. This run trains on what it serves."
         for address, name in served.items()
-        if name != config.env
+        if name != (expected := asked_for or config.env)
     ]
+    _check_ranks_agree(config, meeting)
     factory = EnvFactory(env or config.env, config.env_kwargs, config.vector_env == "auto")
-    return Plan(config, factory, earlier, count_resumes(earlier), warnings)
+    share = share_at(place, config)
+    return Plan(config, factory, place, share, earlier, count_resumes(earlier), xpid_key, warnings)
 
 
 def _record_of(name: str, source: Any) -> str:
@@ -60,3 +100,9 @@ def _record_of(name: str, source: Any) -> str:
 def _ask_servers(config: Config) -> dict[str, str]:
     addresses = [check_address(address, "--env_servers") for address in config.env_servers]
     return {address: ask_env_name(address, config.connect_timeout) for address in addresses}
+
+
+def _check_ranks_agree(config: Config, meeting: Meeting) -> None:
+    settings = config.model_dump(mode="json", exclude=_MAY_DIFFER_BY_RANK)
+    views = meeting.exchange({f"--{name}": value for name, value in settings.items()})
+    check_same(views, "settings", "Give them all the same flags.")

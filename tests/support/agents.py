@@ -57,3 +57,10 @@ class Tallying(Uniform):
 
     def observe(self, rollout):
         self.rollouts_seen = self.rollouts_seen + 1
+
+
+class FailingOnRank1(Uniform):
+    def loss(self, rollout):
+        if torchbeast.collective.world().rank == 1:
+            raise ZeroDivisionError("boom on rank 1")
+        return super().loss(rollout)

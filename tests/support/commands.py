@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -22,7 +23,7 @@ needs_native_grpc = pytest.mark.skipif(
 
 
 def command(name, *arguments):
-    return [str(Path(sys.executable).with_name(name)), *map(str, arguments)]
+    return [str(Path(sys.executable).parent / name), *map(str, arguments)]
 
 
 def run(name, *arguments, cwd=TESTS, env=None):
@@ -62,3 +63,8 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]

@@ -6,6 +6,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import optree
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from torchbeast.agents.agent import Agent
 from torchbeast.agents.data import Nest, Rollout
 from torchbeast.config import Config
 from torchbeast.errors import EnvError, UsageError
+from torchbeast.learners.share import Share
 
 # How often a learner that waits for a rollout looks for a stop request.
 _POLL_SECONDS = 0.1
@@ -27,8 +29,10 @@ _STOP_SECONDS = 20.0
 class Actor:
     """Acting begins with the first `publish`."""
 
-    def __init__(self, agent: Agent, fleet: Fleet, config: Config, device: torch.device) -> None:
-        self._config = config
+    def __init__(
+        self, agent: Agent, fleet: Fleet, config: Config, share: Share, device: torch.device
+    ) -> None:
+        self._rollout_shape = config.unroll_length, share.batch_size
         self._device = device
         self._source = agent
         # `to` lays the copied weights of an LSTM out as cuDNN needs them.
@@ -40,16 +44,17 @@ class Actor:
 
         with _blame_acting(), torch.no_grad():
             self._layout = layout = Layout(self._agent, *fleet.spaces(), device)
+        capacity = len(share.env_ids)
+        layout.check_fits_in_memory(config.unroll_length + 1, capacity + share.queue_limit)
         self._store = _core.RolloutStore(
             observation=sizes_in_bytes(layout.step.observation),
             action=sizes_in_bytes(layout.action),
             extras=sizes_in_bytes(layout.extras),
             state=sizes_in_bytes(layout.state),
             unroll_length=config.unroll_length,
-            batch_size=config.batch_size,
-            queue_limit=config.max_learner_queue_size or config.batch_size,
+            batch_size=share.batch_size,
+            queue_limit=share.queue_limit,
         )
-        capacity = config.num_actors
         self._steps, self._answers = layout.allocate((layout.step, layout.answer), 1, capacity)
         self._state, self._next_state = layout.allocate((layout.state, layout.state), capacity)
         self._pool = _core.ActorPool(
@@ -75,7 +80,7 @@ class Actor:
         self, min_version: int, should_stop: Callable[[], bool]
     ) -> tuple[Rollout, _core.RolloutSummary] | None:
         """Waits for a rollout, in memory of its own. Raises whatever has ended acting."""
-        rollout = self._layout.allocate_rollout(self._config.unroll_length, self._config.batch_size)
+        rollout = self._layout.allocate_rollout(*self._rollout_shape)
         take = functools.partial(
             self._store.take,
             steps=as_buffers(rollout.steps),
@@ -120,12 +125,18 @@ class Actor:
     def _answer_batches(self) -> None:
         # Slicing the buffers would cost as much as a small network does.
         views = functools.lru_cache(maxsize=256)(self._views)
+        log_prob = self._answers[1].numpy()[0]
         while count := self._pool.next_batch():
             inputs, structure, outputs = views(count)
             with self._weights_lock:
                 version = self._version
                 result = self._agent.act(*self._on_device(inputs))
                 _copy_result(result, structure, outputs)
+            if not np.isfinite(log_prob[:count]).all():
+                raise UsageError(
+                    "The agent's policy is NaN or infinite. Look for the cause in its forward, "
+                    "or lower --learning_rate."
+                )
             self._pool.answer(version)
 
     def _views(self, count: int) -> tuple[Nest, optree.PyTreeSpec, list[Tensor]]:

@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import math
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -26,6 +25,7 @@ from torchbeast.envs.faults import describe_envs
 from torchbeast.envs.server import CLOSE_SECONDS
 from torchbeast.envs.spaces import AnySpace, space_from_wire
 from torchbeast.errors import EnvError, UsageError
+from torchbeast.learners.share import Share
 
 # One group steps while the agent answers the other.
 _GROUPS_PER_SERVER = 2
@@ -39,10 +39,6 @@ class RemoteGroup(NamedTuple):
     env_ids: range
     connection: Connection
     step_timeout: float
-
-
-def count_cores() -> int:
-    return len(os.sched_getaffinity(0))
 
 
 def env_seed(run_seed: int | None, env_index: int, resumes: int) -> int:
@@ -60,8 +56,9 @@ def split(items: range, parts: int) -> list[range]:
 class Fleet:
     """Starts the envs in the background. `spaces` waits for them."""
 
-    def __init__(self, config: Config, factory: EnvFactory, resumes: int) -> None:
+    def __init__(self, config: Config, share: Share, factory: EnvFactory, resumes: int) -> None:
         self._config = config
+        self._share = share
         self._resumes = resumes
         self._started_at = time.monotonic()
         self._threads: list[threading.Thread] = []
@@ -75,12 +72,12 @@ class Fleet:
 
     @property
     def spare_cores(self) -> int:
-        return count_cores() - len(self.local_servers)
+        return self._share.cores - len(self.local_servers)
 
     def describe(self) -> str:
         servers = len(self._config.env_servers or self.local_servers)
         return (
-            f"envs {self._config.num_actors}, groups {len(self.groups)}, servers {servers}, "
+            f"envs {len(self._share.env_ids)}, groups {len(self.groups)}, servers {servers}, "
             f"link {self.groups[0].connection.kind}"
         )
 
@@ -124,7 +121,7 @@ class Fleet:
 
     def _start(self, factory: EnvFactory) -> None:
         config = self._config
-        env_ids = range(config.num_actors)
+        env_ids = self._share.env_ids
         if config.env_servers:
             shares = split(env_ids, len(config.env_servers))
             for address, share in zip(config.env_servers, shares, strict=True):
@@ -135,9 +132,8 @@ class Fleet:
             self._open(env_ids, "in this process", InProcessConnection(factory))
         else:
             pickled_factory = pickle_factory(factory)
-            for share in split(
-                env_ids, config.num_servers or min(count_cores(), _MAX_DEFAULT_SERVERS)
-            ):
+            num_servers = config.num_servers or min(self._share.cores, _MAX_DEFAULT_SERVERS)
+            for share in split(env_ids, num_servers):
                 self._start_local_server(pickled_factory, split(share, _GROUPS_PER_SERVER))
 
     def _start_local_server(self, pickled_factory: bytes, groups: list[range]) -> None:

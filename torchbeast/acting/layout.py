@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -68,6 +69,14 @@ class Layout:
             *self.allocate((self.action, _FLOAT, _BOOL, _BOOL, _INT), length, batch_size),
             *self.allocate((self.state, _INT), batch_size),
         )
+
+    def check_fits_in_memory(self, rows: int, columns: int) -> None:
+        needed = rows * columns * sum(sizes_in_bytes((self.step, self.answer)))
+        if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+            raise UsageError(
+                f"Rollouts would take {needed / 1e9:,.0f} GB of this host's {memory / 1e9:.0f}. "
+                "Lower --unroll_length, --num_actors or --max_learner_queue_size."
+            )
 
     def _probe_step(self, observation_space: AnySpace) -> Step:
         step: Step = optree.tree_map(torch.zero_, self.allocate(self.step, 1, _PROBE_SIZE))

@@ -1,4 +1,4 @@
-"""The process-wide settings of a run: device, threads, seed and allocator."""
+"""The process-wide settings of a run: threads, seed and allocator."""
 
 import contextlib
 import ctypes
@@ -8,18 +8,9 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from torchbeast.config import Config
-
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_BYTES = 2**30
-
-
-def choose_device(config: Config) -> torch.device:
-    if config.disable_cuda or not torch.cuda.is_available():
-        return torch.device("cpu")
-    # With its index, because the acting thread does not inherit the current device.
-    return torch.device("cuda", torch.cuda.current_device())
 
 
 @contextlib.contextmanager
@@ -32,9 +23,11 @@ def threads(count: int) -> Iterator[None]:
         torch.set_num_threads(earlier)
 
 
-def seed(run_seed: int | None, resumes: int) -> None:
+def seed(run_seed: int | None, resumes: int, rank: int | None = None) -> None:
     """A resumed run must not draw the random numbers of its first start again."""
-    sequence = np.random.SeedSequence(run_seed, spawn_key=(resumes,))
+    # The key of an env has two parts, so neither of these can equal one.
+    key = (resumes,) if rank is None else (resumes, rank, 0)
+    sequence = np.random.SeedSequence(run_seed, spawn_key=key)
     torch.manual_seed(int(sequence.generate_state(1)[0]))
 
 

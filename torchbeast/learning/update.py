@@ -1,40 +1,53 @@
-"""One update: loss, backward, clip, step."""
+"""One update: loss, backward, sync, clip, step."""
 
-import math
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+import functools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
+
+from torchbeast.collective.channel import Channel
+from torchbeast.collective.strategies.buckets import Buckets
+from torchbeast.collective.strategies.local_steps import LocalSteps
+from torchbeast.collective.strategies.strategy import Strategy, Tally
+from torchbeast.collective.strategies.summed_gradients import SummedGradients
+from torchbeast.config import Config
 
 if TYPE_CHECKING:
     from torchbeast.agents.agent import Agent
     from torchbeast.agents.data import Rollout
 
 
-class Updater:
-    """Owns an agent's optimiser and its schedule, which falls linearly with `progress()`."""
+class Progress(Tally, Protocol):
+    def share_done(self) -> float:
+        """From 0 to 1, as of the last sync."""
 
-    def __init__(self, agent: "Agent", max_grad_norm: float, progress: Callable[[], float]) -> None:
+
+class Updater:
+    """Owns an agent's optimiser, its sync, and its schedule, which falls linearly to zero."""
+
+    def __init__(
+        self,
+        agent: "Agent",
+        config: Config,
+        channel: Channel,
+        hosts: Sequence[str],
+        progress: Progress,
+    ) -> None:
         self._agent = agent
-        self._max_grad_norm = max_grad_norm
-        self._optimizer = agent.make_optimizer()
-        self._parameters = [p for group in self._optimizer.param_groups for p in group["params"]]
-        self._factor = lambda _updates: max(0.0, 1.0 - progress())
+        self._max_grad_norm = config.grad_norm_clipping
+        self.strategy = _make_strategy(agent, config, channel, hosts, progress)
+        self._optimizer = self.strategy.optimizer
+        self._factor = lambda _updates: max(0.0, 1.0 - progress.share_done())
         self._scheduler = torch.optim.lr_scheduler.LambdaLR(self._optimizer, self._factor)
 
-    def update(self, rollout: "Rollout") -> dict[str, float]:
-        """Returns the metrics of the loss. A gradient that is not finite changes nothing."""
-        try:
-            loss, terms = self._agent.loss(rollout)
-            self._optimizer.zero_grad()
-            loss.backward()
-        except Exception as error:
-            error.add_note("This was raised in the learner, by the agent's loss.")
-            raise
-        grad_norm = torch.nn.utils.clip_grad_norm_(self._parameters, self._max_grad_norm).item()
+    def update(self, rollout: "Rollout") -> tuple[dict[str, float], bool]:
+        """Returns the metrics of this learner's loss, and whether the weights were changed."""
         learning_rate = self._optimizer.param_groups[0]["lr"]
-        if math.isfinite(grad_norm):
-            self._optimizer.step()
+        loss, terms, grad_norm, is_applied = self.strategy.step(
+            functools.partial(self._loss, rollout), self._max_grad_norm
+        )
+        if is_applied:
             self._scheduler.step()
         metrics = {
             "total_loss": loss,
@@ -43,22 +56,49 @@ class Updater:
             "learning_rate": learning_rate,
         }
         with torch.no_grad():
-            return {name: float(value) for name, value in metrics.items()}
+            return {name: float(value) for name, value in metrics.items()}, is_applied
 
     def state_dict(self) -> dict[str, Any]:
+        """The same from any strategy. Unless that one `is_replicated`, all ranks must call it."""
         return {
             "model_state_dict": self._agent.state_dict(),
-            "optimizer_state_dict": self._optimizer.state_dict(),
+            "optimizer_state_dict": self.strategy.optimizer_state(),
             "scheduler_state_dict": self._scheduler.state_dict(),
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Restores what was learned. Hyperparameters stay those of this run's settings."""
-        self._agent.load_state_dict(saved["model_state_dict"])
-        self._optimizer.load_state_dict(
-            self._optimizer.state_dict() | {"state": saved["optimizer_state_dict"]["state"]}
-        )
+        """Restores all but the agent. Hyperparameters stay those of this run's settings."""
+        self.strategy.load_optimizer_state(saved["optimizer_state_dict"]["state"])
         # A new scheduler takes one step, which also sets the rate for the restored progress.
         self._scheduler = torch.optim.lr_scheduler.LambdaLR(
             self._optimizer, self._factor, saved["scheduler_state_dict"]["last_epoch"] - 1
         )
+
+    def _loss(self, rollout: "Rollout") -> tuple[torch.Tensor, Mapping[str, Any]]:
+        try:
+            return self._agent.loss(rollout)
+        except Exception as error:
+            error.add_note("This was raised in the learner, by the agent's loss.")
+            raise
+
+
+def _make_strategy(
+    agent: "Agent", config: Config, channel: Channel, hosts: Sequence[str], tally: Tally
+) -> Strategy:
+    if channel.process_group is None:
+        return Strategy(agent.make_optimizer(), tally)
+    in_bfloat16 = config.sync_dtype == "bfloat16"
+    if config.shard:
+        from torchbeast.collective.strategies.sharded import Sharded  # A second of imports.
+
+        return Sharded(agent, agent.make_optimizer, tally, channel, hosts, in_bfloat16)
+    bucket_bytes = int(config.bucket_megabytes * 2**20)
+    buckets = functools.partial(
+        Buckets, channel, bucket_bytes=bucket_bytes, in_bfloat16=in_bfloat16
+    )
+    if config.sync_every == 1:
+        return SummedGradients(agent.make_optimizer(), tally, buckets)
+    weights: list[torch.Tensor] = [p for p in agent.parameters() if p.is_floating_point()]
+    return LocalSteps(
+        agent.make_optimizer(), tally, buckets, weights, channel.size, config.sync_every
+    )

@@ -20,9 +20,16 @@ def expand(savedir: str) -> Path:
     return Path(os.path.expandvars(savedir)).expanduser()
 
 
-def resumed_metadata(savedir: str, xpid: str | None) -> dict[str, Any]:
-    """The metadata of the run that `xpid` resumes, or {} if it has no checkpoint."""
-    if xpid is None or not os.path.exists(expand(savedir) / xpid / CHECKPOINT):  # noqa: PTH110
+def resumed_metadata(savedir: str, xpid: str | None, names_env: bool) -> dict[str, Any]:
+    """The metadata of the run that `xpid` resumes, or {}.
+
+    A run that ended with no checkpoint keeps its settings only for a command that names no env.
+    """
+    needed = CHECKPOINT if names_env else METADATA
+    if xpid is None or not any(
+        os.path.exists(expand(savedir) / xpid / name)  # noqa: PTH110
+        for name in (CHECKPOINT, needed)
+    ):
         return {}
     return read_metadata(expand(savedir) / xpid / METADATA)
 

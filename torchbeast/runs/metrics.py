@@ -1,77 +1,96 @@
-"""Counts a run, and sums up all that happened since the last row of the log."""
+"""Counts a run, and sums up all that happened on every learner since the last row of the log."""
 
+import dataclasses
+import itertools
 import math
 import time
-from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Mapping, Sequence
 from typing import Any, SupportsFloat
 
 from torchbeast._core import RolloutSummary
 from torchbeast.errors import UsageError
+
+# More would pass the 131,072 characters at which Python's csv module refuses a cell.
+MAX_LISTED_RETURNS = 4096
 
 _COUNTERS = ("steps", "rollouts", "episodes", "updates", "skipped_updates", "dropped_columns")
 # The 2019 columns that come from the loss, kept in their place even if an agent has none.
 _LOSS_COLUMNS = ("total_loss", "pg_loss", "baseline_loss", "entropy_loss")
 
 
-class _Window:
-    """What one row covers."""
+@dataclasses.dataclass
+class _Report:
+    """One learner's part of a row."""
 
-    def __init__(self) -> None:
-        self.opened_at = time.monotonic()
-        self.rollouts = 0
-        self.steps = 0
-        self.episode_step_sum = 0
-        self.returns: list[float] = []
-        self.length_sum = 0
-        self.lag_sum = 0.0
-        self.max_lag = 0
-        self.values: defaultdict[str, list[float]] = defaultdict(list)
+    seconds: float = 0.0
+    steps: int = 0
+    episode_step_sum: int = 0
+    returns: list[list[float]] = dataclasses.field(default_factory=list)  # For each rollout.
+    length_sum: int = 0
+    lag_sum: float = 0.0
+    max_lag: int = 0
+    queued_columns: int = 0
+    dropped_columns: int = 0
+    values: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # A sum and a count.
 
 
 class Metrics:
+    """`steps` grows at a sync. Episodes and dropped columns are counted when a row is made."""
+
     def __init__(self) -> None:
-        self.steps = self.rollouts = self.episodes = 0
+        self.steps = self.unsettled_steps = self.rollouts = self.episodes = 0
         self.updates = self.skipped_updates = self.dropped_columns = 0
         self._recent_returns: deque[float] = deque(maxlen=100)
-        self._queued_columns = 0
-        self._window = _Window()
-        self._reserved = {"_tick", "_time", *self._row()} - set(_LOSS_COLUMNS)
-
-    @property
-    def has_news(self) -> bool:
-        return bool(self._window.rollouts or self._window.values)
+        self._report, self._reported_at = _Report(), time.monotonic()
+        self._reserved = {"_tick", "_time", *self._row([self._report], [])} - set(_LOSS_COLUMNS)
 
     @property
     def seconds_since_row(self) -> float:
-        return time.monotonic() - self._window.opened_at
+        return time.monotonic() - self._reported_at
 
     def add_rollout(self, summary: RolloutSummary) -> None:
-        window, returns = self._window, summary.episode_returns
-        window.rollouts += 1
-        window.steps += summary.valid_steps
-        window.episode_step_sum += summary.episode_step_sum
-        window.returns += returns
-        window.length_sum += summary.episode_length_sum
-        window.lag_sum += self.rollouts - summary.mean_version
-        window.max_lag = max(window.max_lag, self.rollouts - summary.oldest_version)
+        report = self._report
+        report.steps += summary.valid_steps
+        report.episode_step_sum += summary.episode_step_sum
+        report.returns.append(summary.episode_returns)
+        report.length_sum += summary.episode_length_sum
+        report.lag_sum += self.rollouts - summary.mean_version
+        report.max_lag = max(report.max_lag, self.rollouts - summary.oldest_version)
+        report.queued_columns = summary.queued_columns
+        report.dropped_columns += summary.dropped_columns
         self.rollouts += 1
-        self.steps += summary.valid_steps
-        self.episodes += len(returns)
-        self.dropped_columns += summary.dropped_columns
-        self._recent_returns += returns
-        self._queued_columns = summary.queued_columns
+        self.unsettled_steps += summary.valid_steps
+
+    def settle_steps(self, of_all_learners: int) -> None:
+        self.steps += of_all_learners
+        self.unsettled_steps = 0
 
     def add_values(self, values: Mapping[str, SupportsFloat]) -> None:
         if taken := self._reserved.intersection(values):
             raise UsageError(f"The log has its own column {min(taken)}. Name yours otherwise.")
         for name, value in values.items():
-            self._window.values[name].append(float(value))
+            total, count = self._report.values.get(name, (0.0, 0))
+            self._report.values[name] = [total + float(value), count + 1]
 
-    def take_row(self) -> dict[str, Any]:
-        row = self._row()
-        self._window = _Window()
-        return row
+    def take_report(self) -> dict[str, Any]:
+        """As JSON data, for `merge`."""
+        report = vars(self._report) | {"seconds": self.seconds_since_row}
+        self._report, self._reported_at = _Report(), time.monotonic()
+        return report
+
+    def merge(self, taken: Sequence[Mapping[str, Any]]) -> dict[str, Any] | None:
+        """The row of every learner's report, or None if nothing happened."""
+        reports = [_Report(**report) for report in taken]
+        if not any(report.returns or report.values for report in reports):
+            return None
+        # Rollout by rollout, so that the last 100 episodes are not all of the last learner.
+        in_turn = itertools.zip_longest(*(report.returns for report in reports), fillvalue=[])
+        returns = [value for parts in in_turn for part in parts for value in part]
+        self.episodes += len(returns)
+        self.dropped_columns += sum(report.dropped_columns for report in reports)
+        self._recent_returns += returns
+        return self._row(reports, returns)
 
     def state_dict(self) -> dict[str, Any]:
         counters = {name: getattr(self, name) for name in _COUNTERS}
@@ -82,28 +101,39 @@ class Metrics:
             setattr(self, name, saved[name])
         self._recent_returns.extend(saved["recent_returns"])
 
-    def _row(self) -> dict[str, Any]:
-        window = self._window
-        means = {name: sum(values) / len(values) for name, values in window.values.items()}
+    def _row(self, reports: Sequence[_Report], returns: list[float]) -> dict[str, Any]:
+        def total(name: str) -> Any:
+            return sum(getattr(report, name) for report in reports)
+
         return {
             "step": self.steps,
-            "episode_returns": tuple(window.returns),
-            "mean_episode_return": _ratio(sum(window.returns), len(window.returns)),
-            "mean_episode_step": _ratio(window.episode_step_sum, window.steps),
+            "episode_returns": tuple(returns[-MAX_LISTED_RETURNS:]),
+            "mean_episode_return": _ratio(sum(returns), len(returns)),
+            "mean_episode_step": _ratio(total("episode_step_sum"), total("steps")),
             **dict.fromkeys(_LOSS_COLUMNS),
-            "learner_queue_size": self._queued_columns,
-            "episodes": len(window.returns),
-            "mean_episode_length": _ratio(window.length_sum, len(window.returns)),
+            "learner_queue_size": total("queued_columns"),
+            "episodes": len(returns),
+            "mean_episode_length": _ratio(total("length_sum"), len(returns)),
             "mean_return_100": _ratio(sum(self._recent_returns), len(self._recent_returns)),
             "total_episodes": self.episodes,
             "updates": self.updates,
             "skipped_updates": self.skipped_updates,
-            "steps_per_second": _ratio(window.steps, self.seconds_since_row),
-            "mean_policy_lag": _ratio(window.lag_sum, window.rollouts),
-            "max_policy_lag": window.max_lag,
+            "steps_per_second": _ratio(total("steps"), reports[0].seconds),
+            "mean_policy_lag": _ratio(total("lag_sum"), sum(len(r.returns) for r in reports)),
+            "max_policy_lag": max(report.max_lag for report in reports),
             "dropped_columns": self.dropped_columns,
-            **means,
+            **_merge_values(reports),
         }
+
+
+def _merge_values(reports: Sequence[_Report]) -> dict[str, float]:
+    merged = {}
+    for name in dict.fromkeys(name for report in reports for name in report.values):
+        sums, counts = zip(*(r.values[name] for r in reports if name in r.values), strict=True)
+        # A loss is a sum over the batch, of which each learner has a part.
+        is_summed = name.endswith("_loss")
+        merged[name] = sum(map(_ratio, sums, counts)) if is_summed else sum(sums) / sum(counts)
+    return merged
 
 
 def _ratio(total: float, count: float) -> float:

@@ -35,7 +35,7 @@ class Progress:
         self._last_line = (time.monotonic(), step)
 
     def say(self, message: str, level: int = logging.INFO) -> None:
-        self._logger.log(level, "%s", message, stacklevel=2)
+        self._logger.log(level, "%s", message, stacklevel=3)
         if self._bar:
             self._bar.console.print(
                 message, markup=False, highlight=False, emoji=False, soft_wrap=True

@@ -1,123 +1,145 @@
-"""Keeps a run's directory up to date: its log, its metadata and its checkpoint."""
+"""A run between its updates: the learners count, log, save and end it together."""
 
 import logging
 import math
 import time
-from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from torchbeast._core import RolloutSummary
+from torchbeast.collective.group import Group, gather_json
 from torchbeast.config import Config
 from torchbeast.errors import UsageError
 from torchbeast.learning.update import Updater
-from torchbeast.runs.checkpoints import load_checkpoint, save_checkpoint
-from torchbeast.runs.directory import CHECKPOINT, MESSAGES, METADATA, RunDirectory
-from torchbeast.runs.log_files import LogFiles
-from torchbeast.runs.metadata import now, starting_metadata, write_metadata
+from torchbeast.runs.consensus import ROW_SECONDS, Consensus
 from torchbeast.runs.metrics import Metrics
-from torchbeast.runs.progress import Progress
+from torchbeast.runs.record import Record
 
-ROW_SECONDS = 0.1
-CHECKPOINT_SECONDS = 600.0
+if TYPE_CHECKING:
+    from torchbeast.agents.data import Rollout
+
+MAX_SKIPS_IN_A_ROW = 100
 
 
 class Run:
-    """Restores `updater` and `metrics` from the directory's checkpoint, if it has one."""
+    """Every rank has one. Only rank 0's has a `record`."""
 
     def __init__(
         self,
-        directory: RunDirectory,
+        path: Path,
         config: Config,
         updater: Updater,
         metrics: Metrics,
-        earlier_metadata: dict[str, Any],
+        consensus: Consensus,
+        learners: Group,
+        record: Record | None,
     ) -> None:
-        self._path = directory.path
-        self._config = config
-        self._updater = updater
-        self._metrics = metrics
+        self.path, self.config, self.metrics = path, config, metrics
         self.last_row: dict[str, Any] = {}
-        # Before anything is written, so that a refused resume changes nothing.
-        if (self._path / CHECKPOINT).exists():
-            self._restore()
-        self._saved_at = time.monotonic()
-        self._metadata = starting_metadata(config, earlier_metadata)
-        write_metadata(self._path / METADATA, self._metadata)
-        directory.mark_as_latest()
-        self._log = LogFiles(self._path, metrics.steps)
-        self.progress = Progress(self._path / MESSAGES, metrics.steps, config.total_steps)
+        self._updater, self._consensus = updater, consensus
+        self._learners, self._record = learners, record
+        self._owes_sync = False
+        self._skips_in_a_row = 0
 
-    def count_update(self, values: Mapping[str, float]) -> None:
-        self._metrics.add_values(values)
-        if math.isfinite(values["grad_norm"]):
-            self._metrics.updates += 1
-            return
-        if self._metrics.skipped_updates == 0:
-            self.progress.say(
+    def say(self, message: str, level: int = logging.INFO) -> None:
+        if self._record:
+            self._record.progress.say(message, level)
+
+    def may_stop_waiting(self) -> bool:
+        """One of several must go on to the next sync, where the others hear of its signal."""
+        return self._learners.size == 1 and self._consensus.has_own_signal
+
+    def count_rollout(self, summary: RolloutSummary) -> None:
+        self.metrics.add_rollout(summary)
+        self._owes_sync = True
+
+    def update(self, rollout: "Rollout") -> dict[str, float]:
+        values, is_applied = self._updater.update(rollout)
+        self._owes_sync = False
+        if is_applied:
+            self.metrics.add_values(values)
+            self.metrics.updates += 1
+            self._skips_in_a_row = 0
+        elif not math.isfinite(values["grad_norm"]):
+            self.metrics.add_values(values)
+            self._count_skip()
+        return values
+
+    def keep_up(self) -> bool:
+        """Writes the row and the checkpoint that are due. Returns whether the run goes on."""
+        consensus, strategy = self._consensus, self._updater.strategy
+        if self._owes_sync or self.may_stop_waiting():
+            strategy.sync()
+            self._owes_sync = False
+        if consensus.is_over:
+            return False
+        if is_save_due := consensus.is_save_due:
+            strategy.sync()  # Under --sync_every, the weights may have parted since the last.
+        if consensus.is_row_due:
+            self._write_row(self._learners)
+        if is_save_due:
+            self._save()
+        return not consensus.is_over
+
+    def close(self, is_failing: bool) -> None:
+        """A rank that fails must not talk: the others are elsewhere, or gone."""
+        is_whole = is_saved = False
+        try:
+            if not is_failing or self._learners.size == 1:
+                self._leave_together()
+                self._write_last_row(self._learners)
+                is_whole = True
+                is_saved = self._save()
+                # No rank exits, which torchrun may take for a failure, before that is done.
+                self._learners.barrier()
+        finally:
+            try:
+                if self._record and not is_whole and self._updater.strategy.is_replicated:
+                    self._write_last_row(None)
+                    is_saved = self._save()
+            finally:
+                if self._record:
+                    is_good = is_whole and not (is_failing or self._consensus.is_interrupted)
+                    self._record.close(self.metrics, self.last_row, is_saved, is_good)
+
+    def _leave_together(self) -> None:
+        self.keep_up()
+        self._consensus.leave()
+        # If this rank alone broke out of its loop, these syncs answer the others' last updates.
+        while not self._consensus.are_all_leaving:
+            self._updater.strategy.sync()
+
+    def _write_last_row(self, learners: Group | None) -> None:
+        time.sleep(max(0.0, ROW_SECONDS - self.metrics.seconds_since_row))
+        self._write_row(learners)
+
+    def _write_row(self, learners: Group | None) -> None:
+        self._consensus.is_row_due = False
+        report = self.metrics.take_report()
+        if row := self.metrics.merge(gather_json(learners, report) if learners else [report]):
+            self.last_row = self._record.write_row(row) if self._record else row
+
+    def _save(self) -> bool:
+        self._consensus.note_save()
+        # A run that failed before its first rollout must not bind its name to its settings.
+        if self.config.disable_checkpoint or self.metrics.rollouts == 0:
+            return False
+        learned = self._updater.state_dict()
+        if self._record:
+            self._record.save(learned, self.last_row, self.metrics.state_dict())
+        return True
+
+    def _count_skip(self) -> None:
+        if self.metrics.skipped_updates == 0:
+            self.say(
                 "A gradient was NaN or infinite, so its update was skipped. "
                 "The log's skipped_updates counts them.",
                 logging.WARNING,
             )
-        self._metrics.skipped_updates += 1
-
-    def keep_up(self) -> None:
-        """Writes the row and the checkpoint that are due."""
-        if self._metrics.seconds_since_row >= ROW_SECONDS:
-            self._write_row()
-            if time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS:
-                self._save()
-
-    def close(self, failed: bool) -> None:
-        try:
-            time.sleep(max(0.0, ROW_SECONDS - self._metrics.seconds_since_row))
-            self._write_row()
-            self.progress.end_bar()
-            is_saved = self._save()
-            ending = {"date_end": now(), "successful": not failed}
-            write_metadata(self._path / METADATA, self._metadata | ending)
-            self.progress.say(self._last_words(is_saved))
-        finally:
-            self.progress.close()
-
-    def _write_row(self) -> None:
-        if self._metrics.has_news:
-            self.last_row = self._log.write(self._metrics.take_row())
-            self.progress.show(self.last_row)
-
-    def _save(self) -> bool:
-        # A run that failed before its first rollout must not bind its name to its settings.
-        if self._config.disable_checkpoint or self._metrics.rollouts == 0:
-            return False
-        contents = {
-            **self._updater.state_dict(),
-            "flags": self._config.model_dump(mode="json"),
-            "stats": self.last_row,
-            "counters": self._metrics.state_dict(),
-        }
-        save_checkpoint(self._path / CHECKPOINT, contents)
-        self._saved_at = time.monotonic()
-        return True
-
-    def _restore(self) -> None:
-        saved = load_checkpoint(self._path / CHECKPOINT)
-        self._metrics.load_state_dict(saved["counters"])
-        self.last_row = saved["stats"]
-        try:
-            self._updater.load_state_dict(saved)
-        except RuntimeError as error:
+        self.metrics.skipped_updates += 1
+        self._skips_in_a_row += 1
+        if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise UsageError(
-                f"{self._path / CHECKPOINT} does not fit this agent. Use the run's own --env, "
-                f"--agent and --agent_kwargs, or another --xpid. {' '.join(str(error).split())}"
-            ) from None
-
-    def _last_words(self, is_saved: bool) -> str:
-        metrics = self._metrics
-        is_finished = metrics.steps >= self._config.total_steps
-        words = f"Learning {'finished' if is_finished else 'stopped'} after {metrics.steps} steps."
-        if metrics.episodes:
-            count, score = min(metrics.episodes, 100), self.last_row["mean_return_100"]
-            words += f" Mean return of the last {count} episodes: {score:.1f}."
-        if is_saved:
-            words += f" Saved {self._path / CHECKPOINT}."
-        if is_saved and not is_finished:
-            words += f" Resume with --xpid {self._config.xpid}"
-        return words
+                f"The gradient was NaN or infinite in {MAX_SKIPS_IN_A_ROW} updates in a row. "
+                "Look for the cause in the agent's loss, or lower --reward_scale."
+            )

@@ -19,10 +19,15 @@ class StopSignals:
             for number in (signal.SIGINT, signal.SIGTERM):
                 self._earlier[number] = signal.signal(number, self._note)
 
-    def release(self) -> None:
+    def adopt(self, number: signal.Signals) -> None:
+        """Holds a signal that another learner got, so that all end alike."""
+        self.received = self.received or number
+
+    def release(self, is_failing: bool) -> None:
         """Puts the earlier handlers back, and hands them the signal that was held."""
         self._restore()
-        if self.received:
+        # When one learner fails, torchrun sends all SIGTERM, which must not hide the error.
+        if self.received and not is_failing:
             signal.raise_signal(self.received)
 
     def _note(self, number: int, frame: FrameType | None) -> None:

@@ -1,0 +1,92 @@
+"""The life of a rank that launch.py started, and the files that the two trade."""
+
+import os
+import pickle
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from types import FrameType
+from typing import Any, NamedTuple, NoReturn
+
+from torchbeast.errors import CollectiveError, EnvError, UsageError
+
+ORDERS = "orders"
+
+_WATCH_SECONDS = 0.5
+_DIED, _RAISED, _LOST_ANOTHER, _WAS_STOPPED = range(4)
+
+
+class Orders(NamedTuple):
+    module_path: list[str]
+    launcher: int
+    pickled_function: bytes  # Unpickled once `module_path` is in place.
+
+
+class Ending(NamedTuple):
+    value: Any  # The function's result, an exception, or the number of a signal.
+    remoteness: int = _RAISED  # How unlikely it is to be the cause of the others' endings.
+    time: float = 0.0
+
+
+class _Terminated(BaseException):
+    pass
+
+
+def main() -> NoReturn:
+    folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
+    orders: Orders = pickle.loads((folder / ORDERS).read_bytes())
+    sys.path[:] = orders.module_path
+    ending, status = _call(orders, folder, rank)
+    (folder / str(rank)).write_bytes(pickle.dumps(ending._replace(time=time.time())))
+    is_last = all((folder / str(other)).exists() for other in range(int(os.environ["WORLD_SIZE"])))
+    if is_last and os.getppid() != orders.launcher:
+        shutil.rmtree(folder, ignore_errors=True)
+    sys.exit(status)
+
+
+def read_ending(folder: Path, rank: int, status: int = 0) -> Ending:
+    if (path := folder / str(rank)).exists():
+        return pickle.loads(path.read_bytes())
+    if status == -signal.SIGTERM:
+        return Ending(signal.SIGTERM, _WAS_STOPPED)
+    how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
+    return Ending(CollectiveError(f"Rank {rank} {how}."), _DIED)
+
+
+def _call(orders: Orders, folder: Path, rank: int) -> tuple[Ending, int]:
+    try:
+        try:
+            signal.signal(signal.SIGTERM, _terminate)
+            threading.Thread(target=_end_with, args=[orders.launcher], daemon=True).start()
+            function = pickle.loads(orders.pickled_function)
+            return Ending(function(f"file://{folder / 'store'}")), 0
+        finally:
+            # The agent signals all ranks when one ends. This one has only its report left to do.
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, signal.SIG_IGN)
+    except KeyboardInterrupt:
+        return Ending(signal.SIGINT, _WAS_STOPPED), 1
+    except _Terminated:
+        return Ending(signal.SIGTERM, _WAS_STOPPED), 1
+    except CollectiveError as error:
+        return Ending(error, _LOST_ANOTHER), 1
+    except (UsageError, EnvError) as error:
+        return Ending(error), 1
+    except BaseException:
+        report = f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}"
+        return Ending(CollectiveError(report)), 1
+
+
+def _end_with(launcher: int) -> None:
+    """The agent gives each rank a session of its own, so nothing else would end an orphan."""
+    while os.getppid() == launcher:
+        time.sleep(_WATCH_SECONDS)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _terminate(number: int, frame: FrameType | None) -> NoReturn:
+    raise _Terminated

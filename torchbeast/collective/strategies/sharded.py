@@ -1,0 +1,182 @@
+"""FSDP2: gradients and optimiser state are divided within a host, and replicated across hosts."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from torchbeast.collective.channel import Channel
+from torchbeast.collective.group import ranks_by_name
+from torchbeast.collective.strategies.buckets import Buckets
+from torchbeast.collective.strategies.strategy import ComputeLoss, Outcome, Strategy, Tally
+from torchbeast.errors import UsageError
+
+
+class _LossModule(nn.Module):
+    """FSDP2 works only around a `forward`, and only on what that returns."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, compute: Callable[[], Tensor]) -> Tensor:
+        return compute()
+
+
+class Sharded(Strategy):
+    """Between steps `module` holds whole, ordinary tensors, gathered for the next step."""
+
+    is_replicated = False
+
+    def __init__(
+        self,
+        module: nn.Module,
+        make_optimizer: Callable[[], torch.optim.Optimizer],
+        tally: Tally,
+        channel: Channel,
+        hosts: Sequence[str],
+        in_bfloat16: bool,
+    ) -> None:
+        """`hosts` names the host of each rank. `module` must be equal on all ranks."""
+        _check_shardable(module)
+        self._channel = channel
+        device = next(module.parameters()).device
+        mesh = _make_mesh(channel, hosts, device)
+        self._num_replicas = len(set(hosts))
+        self._root: Any = fully_shard(
+            _LossModule(module),
+            mesh=mesh,
+            reshard_after_forward=False,
+            mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.bfloat16 if in_bfloat16 else None),
+            ignored_params={p for p in module.parameters() if not p.requires_grad},
+        )
+        super().__init__(make_optimizer(), tally)
+        self._shards = [p for p in module.parameters() if p.requires_grad]
+        self._gather_first_time(module)
+        self._wholes = [p for p in module.parameters() if p.requires_grad]
+        num_integers = len(tally.local()) + len(self._wholes)
+        square = torch.zeros((), dtype=torch.float64, device=channel.device)
+        self._buckets = Buckets(channel, [square], num_integers, 2**30, in_bfloat16=False)
+
+    def step(self, compute_loss: ComputeLoss, max_norm: float) -> Outcome:
+        if any(p.requires_grad and not isinstance(p, DTensor) for p in self._parameters):
+            raise UsageError(
+                "--shard needs make_optimizer to read the parameters when it is called, and "
+                "frozen parameters to stay frozen."
+            )
+        for shard in self._shards:
+            shard.grad = None
+        loss, extra, is_used = self._backward(compute_loss)
+        gradients = [_local(p.grad) for p in self._parameters if p.grad is not None]
+        users = self._settle(torch.nn.utils.get_total_norm(gradients).double() ** 2, is_used)
+        grad_norm = math.sqrt(self._buckets.views[0].item() / self._num_replicas)
+        for shard, count in zip(self._shards, users, strict=True):
+            if not count:
+                shard.grad = None
+        if math.isfinite(grad_norm):
+            torch._foreach_mul_(gradients, min(1.0, max_norm / (grad_norm + 1e-6)))
+            self.optimizer.step()
+        with self._channel.failures():
+            self._root.unshard()
+        return Outcome(loss, extra, grad_norm, math.isfinite(grad_norm))
+
+    def sync(self) -> None:
+        self._settle(torch.zeros(()), [False] * len(self._wholes))
+
+    def optimizer_state(self) -> dict[str, Any]:
+        def gather(leaf: Any) -> Any:
+            return leaf.full_tensor().cpu() if isinstance(leaf, DTensor) else leaf
+
+        with self._channel.failures():
+            return optree.tree_map(gather, self.optimizer.state_dict())
+
+    def load_optimizer_state(self, state: Mapping[int, Any]) -> None:
+        def divide(leaf: Any, like: Tensor) -> Any:
+            if isinstance(like, DTensor) and isinstance(leaf, Tensor) and leaf.shape == like.shape:
+                mesh, placements = like.device_mesh, like.placements
+                return distribute_tensor(leaf, mesh, placements, src_data_rank=None)
+            return leaf
+
+        super().load_optimizer_state(
+            {
+                index: {name: divide(leaf, self._parameters[index]) for name, leaf in own.items()}
+                for index, own in state.items()
+            }
+        )
+
+    def _backward(self, compute_loss: ComputeLoss) -> tuple[Tensor, Any, list[bool]]:
+        results: list[tuple[Tensor, Any]] = []
+        is_used = [False] * len(self._wholes)
+
+        def compute() -> Tensor:
+            results.append(compute_loss())
+            # FSDP2 averages, and gloo refuses its other divide factors.
+            return results[0][0] * self._channel.size
+
+        scaled_loss = self._root(compute)
+        hooks = []
+        for position, whole in enumerate(self._wholes):
+            # FSDP2 sends the gradients that are there, so all ranks must have them all.
+            whole.grad = torch.zeros_like(whole)
+            hooks.append(whole.register_hook(lambda _, at=position: is_used.__setitem__(at, True)))
+        scaled_loss.backward()
+        for hook in hooks:
+            hook.remove()
+        return *results[0], is_used
+
+    def _settle(self, square: Tensor, is_used: list[bool]) -> list[int]:
+        counts = self._tally.local()
+        self._buckets.views[0].copy_(square)
+        totals = self._buckets.finish([*counts, *is_used])
+        self._tally.settle(totals[: len(counts)])
+        return totals[len(counts) :]
+
+    def _gather_first_time(self, module: nn.Module) -> None:
+        # FSDP2 now adds hooks by which `state_dict` would shard the module again. Called on one
+        # rank only, that would put the ranks out of step.
+        tables = [
+            table
+            for part in module.modules()
+            for table in (part._state_dict_pre_hooks, part._load_state_dict_pre_hooks)
+        ]
+        earlier = [set(table) for table in tables]
+        with self._channel.failures():
+            self._root.unshard()
+        for table, keys in zip(tables, earlier, strict=True):
+            for key in table.keys() - keys:
+                del table[key]
+
+
+def _local(tensor: Tensor) -> Tensor:
+    assert isinstance(tensor, DTensor)
+    return tensor.to_local()
+
+
+def _check_shardable(module: nn.Module) -> None:
+    for name, parameter in module.named_parameters():
+        if parameter.requires_grad and (parameter.dim() == 0 or not parameter.is_contiguous()):
+            raise UsageError(
+                f"--shard cannot divide the parameter {name}. Make it contiguous, "
+                "and give a scalar the shape [1]."
+            )
+
+
+def _make_mesh(channel: Channel, hosts: Sequence[str], device: torch.device) -> DeviceMesh:
+    rows = ranks_by_name(hosts)
+    if len(set(map(len, rows))) > 1:
+        raise UsageError(
+            f"--shard needs as many learners on each host, but the hosts have ranks {rows}."
+        )
+    within: Any = channel.split(rows).process_group
+    if len(rows) == 1:
+        return DeviceMesh.from_group(within, device.type)
+    across: Any = channel.split([sorted(c) for c in zip(*rows, strict=True)]).process_group
+    return DeviceMesh.from_group(
+        [across, within], device.type, rows, mesh_dim_names=("replicate", "shard")
+    )

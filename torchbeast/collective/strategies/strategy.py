@@ -1,0 +1,72 @@
+"""The interface of a strategy, which is also the whole of it for a process that is alone."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+# Returns a scalar, and anything else that its caller wants back.
+ComputeLoss = Callable[[], tuple[Tensor, Any]]
+
+
+class Tally(Protocol):
+    """Integers that a strategy sums exactly over the ranks whenever they sync."""
+
+    def local(self) -> list[int]:
+        """This rank's part: always as many, each from 0 to 2**63 - 1."""
+
+    def settle(self, totals: list[int]) -> None:
+        """Takes the sums, which are the same on all ranks."""
+
+
+class Outcome(NamedTuple):
+    loss: Tensor  # This rank's.
+    extra: Any
+    grad_norm: float  # Before clipping. If it is not finite, nothing was changed.
+    is_applied: bool
+
+
+class Strategy:
+    """All ranks call the same methods in the same order."""
+
+    # Whether one rank holds all that a checkpoint needs, even after another has died.
+    is_replicated = True
+
+    def __init__(self, optimizer: torch.optim.Optimizer, tally: Tally) -> None:
+        self.optimizer = optimizer
+        self._tally = tally
+        self._parameters: list[Tensor] = [
+            parameter for group in optimizer.param_groups for parameter in group["params"]
+        ]
+
+    def step(self, compute_loss: ComputeLoss, max_norm: float) -> Outcome:
+        """Differentiates the loss, clips the gradient to `max_norm`, and steps the optimiser."""
+        outcome = self._step_here(compute_loss, max_norm)
+        self.sync()
+        return outcome
+
+    def sync(self) -> None:
+        """Settles the tally, and the weights if they differ, without a step."""
+        self._tally.settle(self._tally.local())
+
+    def optimizer_state(self) -> dict[str, Any]:
+        """The `state_dict` that the optimiser would have in a process that is alone."""
+        return self.optimizer.state_dict()
+
+    def load_optimizer_state(self, state: Mapping[int, Any]) -> None:
+        """Takes the "state" of an `optimizer_state`. Hyperparameters stay as they are."""
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
+
+    def _step_here(self, compute_loss: ComputeLoss, max_norm: float, scale: int = 1) -> Outcome:
+        loss, extra = compute_loss()
+        self.optimizer.zero_grad()
+        (loss if scale == 1 else loss * scale).backward()
+        return Outcome(loss, extra, *self._clip_and_step(max_norm))
+
+    def _clip_and_step(self, max_norm: float) -> tuple[float, bool]:
+        grad_norm = torch.nn.utils.clip_grad_norm_(self._parameters, max_norm).item()
+        if math.isfinite(grad_norm):
+            self.optimizer.step()
+        return grad_norm, math.isfinite(grad_norm)

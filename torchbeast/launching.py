@@ -1,0 +1,74 @@
+"""`train` with several learners on this host: starts them, and brings rank 0's result back."""
+
+import functools
+import io
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+
+from torchbeast.collective.meeting import Meeting
+from torchbeast.config import Config
+from torchbeast.envs.factory import EnvFactory, EnvSource
+from torchbeast.importing import import_callable
+from torchbeast.learners.placement import is_launched, places_to_start
+from torchbeast.runs.directory import resumed_metadata
+from torchbeast.startup import AgentSource, make_plan
+
+if TYPE_CHECKING:
+    from torchbeast.agents.agent import Agent
+
+# Trains as one of the learners, and returns its closed Learner.
+TrainHere = Callable[[EnvSource | None, AgentSource | None, Config], Any]
+
+
+def count_learners_to_start(env: EnvSource | None, agent: AgentSource | None, given: Config) -> int:
+    """0 if this process is itself the learner. Refuses what every one of them would."""
+    if is_launched():
+        return 0
+    names_env = env is not None or "env" in given.model_fields_set
+    saved = resumed_metadata(given.savedir, given.xpid, names_env).get("args", {})
+    places = places_to_start(given, given.num_learners or saved.get("num_learners"))
+    if len(places) == 1:
+        return 0
+    make_plan(env, agent, given, places[-1], Meeting())
+    return len(places)
+
+
+def train_on_several(
+    count: int, train: TrainHere, env: EnvSource | None, agent: AgentSource | None, given: Config
+) -> tuple[Path, dict[str, Any], "Agent"]:
+    import torch
+
+    from torchbeast.agents.building import build_agent
+    from torchbeast.collective.launch import launch
+
+    # The learners have neither this process's registry nor its `__main__`.
+    name = env or (given.env if "env" in given.model_fields_set else None)
+    source = name and EnvFactory(name).for_other_process().source
+    agent = agent or given.agent
+    if isinstance(agent, str) and agent.startswith("__main__:"):
+        agent = import_callable(agent, "--agent")
+    settings = given.model_dump(exclude_unset=True) | {"num_learners": count}
+    rank = functools.partial(_train_one, train, source, agent, settings)
+    run_dir, metrics, spaces, config, weights = launch(rank, count)
+    observations, actions = spaces
+
+    trained = build_agent(agent if callable(agent) else None, observations, actions, config)
+    trained.load_state_dict(torch.load(io.BytesIO(weights), "cpu", weights_only=False))
+    return run_dir, metrics, trained
+
+
+def _train_one(train: TrainHere, env: Any, agent: Any, settings: Any, rendezvous: str) -> Any:
+    import torch
+
+    if isinstance(env, EnvSpec):
+        gymnasium.registry[env.id] = env
+        env = env.id
+    learner = train(env, agent, Config(**settings | {"rendezvous": rendezvous}))
+    weights = io.BytesIO()
+    torch.save(learner.agent.state_dict() if learner.rank == 0 else {}, weights)
+    spaces = learner.agent.observation_space, learner.agent.action_space
+    return learner.run_dir, learner.metrics, spaces, learner.config, weights.getvalue()

@@ -1,0 +1,39 @@
+"""One learner's part of the settings that are totals."""
+
+import os
+from typing import NamedTuple
+
+from torchbeast.collective.shares import share_of
+from torchbeast.config import Config
+from torchbeast.errors import UsageError
+from torchbeast.learners.placement import Place
+
+
+class Share(NamedTuple):
+    env_ids: range
+    batch_size: int
+    queue_limit: int
+    cores: int
+
+
+def count_cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def share_at(place: Place, config: Config) -> Share:
+    for name in ("num_actors", "batch_size"):
+        if getattr(config, name) < place.size:
+            raise UsageError(
+                f"--{name} is a total over the learners, so it must be at least {place.size}."
+            )
+    env_ids, batch, queue = (
+        share_of(total, place.rank, place.size)
+        for total in (config.num_actors, config.batch_size, config.max_learner_queue_size or 0)
+    )
+    if len(env_ids) < len(config.env_servers):
+        raise UsageError(
+            f"--num_actors must be at least {len(config.env_servers) * place.size}, "
+            "so that each learner has an env on each of its servers."
+        )
+    cores = max(1, count_cores() // place.local_size)
+    return Share(env_ids, len(batch), max(len(batch), len(queue)), cores)

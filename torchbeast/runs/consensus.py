@@ -1,0 +1,68 @@
+"""What all learners must decide alike. It is summed with the gradients, so it costs no message."""
+
+import signal
+import time
+
+from torchbeast.config import Config
+from torchbeast.learners.placement import Place
+from torchbeast.runs.metrics import Metrics
+from torchbeast.runs.signals import StopSignals
+
+ROW_SECONDS = 0.1
+# A row of several learners costs two collectives.
+SHARED_ROW_SECONDS = 1.0
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Consensus:
+    """Its public attributes change only at a sync, and then on all ranks."""
+
+    def __init__(
+        self, metrics: Metrics, signals: StopSignals, config: Config, place: Place
+    ) -> None:
+        self._metrics, self._signals = metrics, signals
+        self._config, self._place = config, place
+        self._row_seconds = ROW_SECONDS if place.size == 1 else SHARED_ROW_SECONDS
+        self._saved_at = time.monotonic()
+        self._is_leaving = False
+        self.is_row_due = self.is_save_due = False
+        self.is_interrupted = self.is_anyone_leaving = self.are_all_leaving = False
+
+    @property
+    def is_over(self) -> bool:
+        return self.is_interrupted or self.is_anyone_leaving or self.share_done() >= 1
+
+    @property
+    def has_own_signal(self) -> bool:
+        return self._signals.received is not None
+
+    def share_done(self) -> float:
+        return self._metrics.steps / self._config.total_steps
+
+    def leave(self) -> None:
+        self._is_leaving = True
+
+    def note_save(self) -> None:
+        self.is_save_due, self._saved_at = False, time.monotonic()
+
+    def local(self) -> list[int]:
+        is_row_due = self._place.rank == 0 and self._metrics.seconds_since_row >= self._row_seconds
+        is_save_due = time.monotonic() - self._saved_at >= self._config.checkpoint_interval
+        return [
+            self._metrics.unsettled_steps,
+            is_row_due,
+            is_row_due and is_save_due,
+            self._is_leaving,
+            *(self._signals.received == number for number in _SIGNALS),
+        ]
+
+    def settle(self, totals: list[int]) -> None:
+        steps, row, save, leaving, *signalled = totals
+        self._metrics.settle_steps(steps)
+        self.is_row_due, self.is_save_due = bool(row), bool(save)
+        self.is_anyone_leaving, self.are_all_leaving = leaving > 0, leaving == self._place.size
+        for number, count in zip(_SIGNALS, signalled, strict=True):
+            if count:
+                self.is_interrupted = True
+                self._signals.adopt(number)

@@ -1,0 +1,116 @@
+"""Builds the parts of a learner that need torch, in the order that they depend on each other."""
+
+import contextlib
+import itertools
+import logging
+from pathlib import Path
+
+import torch
+
+from torchbeast.acting.actor import Actor
+from torchbeast.acting.fleet import Fleet
+from torchbeast.agents.agent import Agent
+from torchbeast.agents.building import build_agent
+from torchbeast.collective.backends import choose_device
+from torchbeast.collective.group import gather_json
+from torchbeast.collective.joining import open_channel, world
+from torchbeast.collective.meeting import Meeting
+from torchbeast.collective.replicas import check_same_model, copy_from_first
+from torchbeast.learning import compute
+from torchbeast.learning.update import Updater
+from torchbeast.runs.checkpoints import check_loadable, restore_weights, share_checkpoint
+from torchbeast.runs.consensus import Consensus
+from torchbeast.runs.directory import CHECKPOINT, RunDirectory
+from torchbeast.runs.metrics import Metrics
+from torchbeast.runs.record import Record
+from torchbeast.runs.run import Run
+from torchbeast.runs.signals import StopSignals
+from torchbeast.startup import AgentSource, Plan
+
+
+def wire(
+    plan: Plan,
+    source: AgentSource | None,
+    meeting: Meeting,
+    fleet: Fleet,
+    signals: StopSignals,
+    parts: contextlib.ExitStack,
+) -> tuple[Agent, Actor, Run]:
+    """Leaves on `parts` all that must be closed."""
+    config, place = plan.config, plan.place
+    named_device = "cpu" if config.disable_cuda else place.device
+    device = choose_device(named_device, config.backend, place.local_rank)
+    spaces = fleet.spaces()
+    channel = parts.enter_context(
+        open_channel(
+            meeting, config.backend, device, config.collective_timeout, config.check_collectives
+        )
+    )
+    parts.enter_context(compute.threads(config.torch_threads or fleet.spare_cores // 2))
+    compute.keep_freed_memory()
+
+    compute.seed(config.seed, plan.resumes)
+    agent = build_agent(source if callable(source) else None, *spaces, config).to(device)
+    check_same_model(agent, meeting, dict(zip(("observations", "actions"), spaces, strict=True)))
+    # Built alike, but from here on each rank must draw its own actions.
+    compute.seed(config.seed, plan.resumes, place.rank)
+    # Its copy of the agent is made before --shard takes hold of the parameters.
+    actor = Actor(agent, fleet, config, plan.share, device)
+    parts.callback(actor.close)
+    if not config.disable_checkpoint:
+        check_loadable(agent.state_dict())
+
+    directory, xpid, path = _open_directory(plan, meeting, parts)
+    config = config.model_copy(update={"xpid": xpid})
+    saved = share_checkpoint(path / CHECKPOINT, world())
+    metrics = Metrics()
+    if saved:
+        restore_weights(agent, saved, path / CHECKPOINT)
+        metrics.load_state_dict(saved["counters"])
+    else:
+        copy_from_first(agent, world())
+    consensus = Consensus(metrics, signals, config, place)
+    updater = Updater(agent, config, channel, meeting.exchange(place.host), consensus)
+    if saved:
+        updater.load_state_dict(saved)
+
+    # Only now is anything written, so that a refused resume changes nothing.
+    record = Record(directory, config, metrics.steps, plan.earlier_metadata) if directory else None
+    run = Run(path, config, updater, metrics, consensus, world(), record)
+    run.last_row = saved["stats"] if saved else {}
+    parts.push(lambda kind, *_: run.close(is_failing=kind is not None))
+    _announce(run, plan, agent, device, fleet)
+    return agent, actor, run
+
+
+def _open_directory(
+    plan: Plan, meeting: Meeting, parts: contextlib.ExitStack
+) -> tuple[RunDirectory | None, str, Path]:
+    """Rank 0 alone holds it. All ranks learn its xpid and its path."""
+    directory = None
+    if meeting.rank == 0:
+        directory = RunDirectory(plan.config.savedir, plan.config.xpid)
+        parts.callback(directory.close)
+        meeting.remember(plan.xpid_key, directory.xpid)
+    xpid, path = meeting.exchange(directory and [directory.xpid, str(directory.path)])[0]
+    return directory, xpid, Path(path)
+
+
+def _announce(run: Run, plan: Plan, agent: Agent, device: torch.device, fleet: Fleet) -> None:
+    config, size = run.config, plan.place.size
+    what = f"{type(agent).__name__} on {config.env} with preset {config.preset}, seed {config.seed}"
+    here = f"device {device}: {fleet.describe()}."
+    if not plan.place.is_launched:
+        run.say(f"Training {what}, {here}")
+    else:
+        how = "shard" if config.shard else f"sync every {config.sync_every}"
+        backend = torch.distributed.get_backend()
+        run.say(f"Training {what}, learners {size}, backend {backend}, {how}.")
+        for rank, text in enumerate(gather_json(world(), here)):
+            run.say(f"Rank {rank}, {text}")
+    steps = run.metrics.steps
+    run.say(f"{f'Resuming from step {steps} in' if steps else 'Writing to'} {run.path}")
+    if plan.earlier_metadata and not steps:
+        run.say("This run has no checkpoint, so it starts again with its saved settings.")
+    for warning in dict.fromkeys(itertools.chain(*gather_json(world(), plan.warnings))):
+        run.say(warning, logging.WARNING)
