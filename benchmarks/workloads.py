@@ -36,7 +36,7 @@ class Workload:
 
 WORKLOADS = {
     "vector": Workload("CartPole-v1", True, "mlp", 32, 2048, 256, num_actors=1024, num_servers=1),
-    "scalar": Workload("CartPole-v1", False, "mlp", 32, 2048, 256, num_actors=2048, num_servers=2),
+    "scalar": Workload("CartPole-v1", False, "mlp", 32, 2048, 256, num_actors=1024, num_servers=4),
     "minatar": Workload(
         "MinAtar/Breakout-v0", False, "conv", 32, 1024, 256, num_actors=512, num_servers=1
     ),

@@ -14,7 +14,7 @@ from gymnasium.envs.classic_control.cartpole import CartPoleEnv, CartPoleVectorE
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from support import envs
 from support.agents import Uniform
-from support.checks import assert_exact, take, take_until_each_env_has
+from support.checks import assert_exact, take, take_until_each_env_has, transitions_by_env
 
 import torchbeast
 from torchbeast.envs.factory import EnvFactory
@@ -188,3 +188,19 @@ def test_nan_is_not_cast_to_an_integer(make_learner):
 
     with pytest.raises(torchbeast.EnvError, match="observation has a value that is NaN"):
         make_learner(Murky)
+
+
+def test_a_group_keeps_time_limits_as_gymnasium_does(make_learner):
+    def make(env_index):
+        return gymnasium.wrappers.TimeLimit(envs.Counter(env_index, length=0), 2 + env_index)
+
+    with make_learner(make) as learner:
+        found = transitions_by_env(take_until_each_env_has(learner, 8))
+    for index, transitions in found.items():
+        env = make(index)
+        env.reset()
+        for transition in transitions:
+            observation, _, terminated, truncated, _ = env.step(0)
+            assert (transition.after, transition.terminated) == (tuple(observation[:3]), terminated)
+            if terminated or truncated:
+                env.reset()

@@ -8,6 +8,7 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 from torch.nn import functional
 
+from torchbeast.agents.activations import fast_tanh
 from torchbeast.agents.actor_critic import ActorCritic, with_clipped_reward
 from torchbeast.agents.data import Step
 from torchbeast.agents.inputs import ImageInput, as_float, divisor_of
@@ -42,7 +43,7 @@ class Mlp(ActorCritic):
             observation = functional.one_hot(observation - int(space.start), self._num_inputs)
         hidden = as_float(observation, self._divisor).reshape(*step.first.shape, self._num_inputs)
         for layer in self.layers:
-            hidden = layer(hidden).tanh()
+            hidden = fast_tanh(layer(hidden))
         return hidden
 
 

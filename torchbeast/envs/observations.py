@@ -14,19 +14,11 @@ from torchbeast.errors import EnvError
 class ObservationFormat:
     def __init__(self, space: AnySpace) -> None:
         self.leaves, self._structure = flatten_space(space, "observation")
-        self._flat_shape = space.shape if self._structure.is_leaf() else None
-        self._is_float = all(leaf.dtype.kind == "f" for leaf in self.leaves)
+        # The shape and dtype of an observation that is one array and needs no check or cast.
+        self.plain = (space.shape, space.dtype) if self._structure.is_leaf() else (None, None)
 
     def write(self, observation: Any, arrays: Sequence[Array], position: int) -> None:
         """Writes one env's observation at `position` of `arrays`, [N, ...] for each leaf."""
-        # This runs for every env at every step, so the usual case goes first.
-        if (
-            type(observation) is np.ndarray
-            and observation.shape == self._flat_shape
-            and (self._is_float or observation.dtype.kind != "f")
-        ):
-            arrays[0][position] = observation
-            return
         values = self._structure.flatten_up_to(observation)
         for leaf, value, array in zip(self.leaves, values, arrays, strict=True):
             _check_fit(leaf, value, leaf.shape)
@@ -65,9 +57,9 @@ def _check_all(good: Array, env_indices: Array, complaint: str) -> None:
 
 def _check_fit(leaf: Leaf, value: Any, shape: tuple[int, ...]) -> None:
     """NumPy would broadcast some wrong shapes, and make an integer of NaN, in silence."""
-    if value is None or np.shape(value) != shape:
-        found = "None" if value is None else f"of shape {np.shape(value)}"
+    array = np.asarray(value)
+    if value is None or array.shape != shape:
+        found = "None" if value is None else f"of shape {array.shape}"
         raise ValueError(f"{leaf.name} is {found}, but its space says shape {shape}")
-    is_cast = leaf.dtype.kind != "f" and np.asarray(value).dtype.kind == "f"
-    if is_cast and not np.isfinite(value).all():
+    if array.dtype.kind == "f" and leaf.dtype.kind != "f" and not np.isfinite(array).all():
         raise ValueError(f"{leaf.name} has a value that is NaN or infinite")

@@ -1,11 +1,13 @@
 """Steps some of a group's envs into their part of the reply, whatever their autoreset mode."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
 from torchbeast.envs.faults import ENV_EXCEPTIONS, env_raised
 from torchbeast.envs.observations import ObservationFormat
@@ -30,7 +32,8 @@ class SingleEnvs:
         observations: ObservationFormat,
         block: Block,
     ) -> None:
-        self._envs = envs
+        self._envs, limits = zip(*map(_unwrap_time_limit, envs), strict=True)
+        self._limits, self._elapsed = np.array(limits), np.zeros(len(envs))
         self._env_indices = env_indices
         self._observations = observations
         self._block = block
@@ -46,20 +49,37 @@ class SingleEnvs:
     def step(self, actions: Array) -> list[Any]:
         reward, first, terminated, truncated, arrays = self._block
         np.logical_or(terminated, truncated, out=first)
-        write = self._observations.write
-        work = zip(self._envs, actions, first.tolist(), strict=True)
-        for at, (env, action, has_ended) in enumerate(work):
-            try:
+        reward[:] = terminated[:] = truncated[:] = 0
+        # This loop is the whole cost of a cheap env, so the usual case is written out in it.
+        write, (shape, dtype), array = self._observations.write, self._observations.plain, arrays[0]
+        work = zip(range(len(first)), self._envs, actions, first.tolist(), strict=True)
+        try:
+            for at, env, action, has_ended in work:
                 if has_ended:
-                    observation, _ = env.reset()
-                    reward[at] = terminated[at] = truncated[at] = 0
+                    seen, _ = env.reset()
                 else:
-                    observation, reward[at], terminated[at], truncated[at], _ = env.step(action)
-                write(observation, arrays, at)
-            except ENV_EXCEPTIONS as error:
-                method = "reset" if has_ended else "step"
-                raise env_raised(error, [self._env_indices[at]], method) from error
+                    seen, reward[at], is_terminated, is_truncated, _ = env.step(action)
+                    if is_terminated or is_truncated:
+                        terminated[at], truncated[at] = is_terminated, is_truncated
+                if type(seen) is np.ndarray and seen.dtype is dtype and seen.shape == shape:
+                    array[at] = seen
+                else:
+                    write(seen, arrays, at)
+        except ENV_EXCEPTIONS as error:
+            method = "reset" if has_ended else "step"
+            raise env_raised(error, [self._env_indices[at]], method) from error
+        self._elapsed += 1
+        self._elapsed[first] = 0
+        truncated |= self._elapsed >= self._limits
         return []
+
+
+def _unwrap_time_limit(env: gymnasium.Env[Any, Any]) -> tuple[gymnasium.Env[Any, Any], float]:
+    """Takes off what `gymnasium.make` puts outermost, whose work a group does for all at once."""
+    limit = math.inf
+    if type(env) is TimeLimit:
+        env, limit = env.env, env._max_episode_steps
+    return (env.env if type(env) is OrderEnforcing else env), limit
 
 
 class NativeVectorEnv:
