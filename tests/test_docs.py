@@ -23,6 +23,7 @@ def test_an_example_trains(code, tmp_path):
 
 def test_every_public_name_loads_and_is_documented():
     text = "".join(page.read_text() for page in PAGES)
-    for name in torchbeast.__all__:
-        assert getattr(torchbeast, name).__name__.removeprefix("torchbeast.") == name
-        assert re.search(rf"[`.]{name}\b", text), name
+    for package in (torchbeast, torchbeast.collective):
+        for name in package.__all__:
+            assert getattr(package, name).__name__.removeprefix("torchbeast.") == name
+            assert re.search(rf"[`.]{name}\b", text), name

@@ -167,7 +167,7 @@ class LearnerSettings(Settings):
     """Divide the optimiser's state among the learners of a host."""
     sync_dtype: Literal["float32", "bfloat16"] = "float32"
     """bfloat16 halves the bytes of a sync."""
-    bucket_megabytes: Annotated[float, Field(ge=0.001, le=2**20)] = 4.0
+    bucket_megabytes: Annotated[float, Field(ge=0.001, le=2**20)] = 25.0
     """The most that one allreduce of gradients carries, in MiB."""
     collective_timeout: Seconds = 900.0
     """Seconds that a learner waits for the others, at start-up and in each collective."""
