@@ -13,6 +13,8 @@ first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 port=${RENDEZVOUS_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 # Some versions of srun do not inherit --cpus-per-task.
 export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
+# torchrun kills ranks that take longer than this to stop and save. Its own default is 30.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-900}
 
 # A requeued job keeps its id, and so resumes. An --xpid among the arguments wins.
 exec srun torchrun \

@@ -17,6 +17,8 @@ from support.checks import read_log
 from support.commands import DEADLINE, TESTS, env_server, free_port, run, started, wait_until
 from support.ranks import started_by_hand, under_torchrun
 
+from torchbeast.runs.signals import StopSignals
+
 SMALL = ["--num_actors", 4, "--batch_size", 4, "--unroll_length", 5, "--disable_cuda"]
 COUNTER = ["--env", "support.envs:Counter", "--num_servers", 1, *SMALL]
 ENDLESS = [*COUNTER, "--xpid", "run", "--total_steps", 10**9]
@@ -221,3 +223,16 @@ def test_the_slurm_file_trains_with_stand_ins_for_slurms_commands(tmp_path):
     assert result.returncode == 0, result.stderr
     assert "learners 2" in result.stderr
     assert (tmp_path / "logs" / "torchbeast" / "slurm-7" / "model.tar").exists()
+
+
+def test_a_launched_rank_holds_a_repeated_sigterm():
+    delivered = []
+    earlier = signal.signal(signal.SIGTERM, lambda *_: delivered.append(True))
+    signals = StopSignals(is_launched=True)
+    signals.hold()
+    for _ in range(2):
+        signal.raise_signal(signal.SIGTERM)
+    assert not delivered
+    signals.release(is_failing=False)
+    signal.signal(signal.SIGTERM, earlier)
+    assert delivered == [True]

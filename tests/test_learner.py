@@ -190,3 +190,44 @@ def test_a_run_that_cannot_learn_ends(make_learner):
 def test_rollouts_too_large_for_the_host_are_refused(make_learner):
     with pytest.raises(torchbeast.UsageError, match=r"GB.*Lower --unroll_length"):
         make_learner(envs.Counter, unroll_length=10**13)
+
+
+def test_an_update_passes_over_every_column_once_an_epoch(make_learner):
+    seen = []
+
+    class Noting(Uniform):
+        def loss(self, rollout):
+            seen.append(rollout.env_id.tolist())
+            return super().loss(rollout)
+
+    with make_learner(
+        envs.Counter, Noting, num_actors=7, batch_size=7, epochs=4, minibatches=3
+    ) as learner:
+        (rollout,) = take(learner, 1)
+        learner.update(rollout)
+        with pytest.raises(torchbeast.UsageError, match="2 columns cannot make 3"):
+            learner.update(rollout.columns([0, 1]))
+    epochs = [[env for part in seen[at : at + 3] for env in part] for at in range(0, 12, 3)]
+    assert [sorted(epoch) for epoch in epochs] == [list(range(7))] * 4
+    assert epochs[0] != epochs[1]
+    assert learner.metrics["updates"] == len(seen) == 12
+
+
+def test_layers_that_act_and_learn_differently_are_named_and_acting_changes_none(make_learner):
+    class Noisy(Uniform):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.norm, self.drop = torch.nn.BatchNorm1d(4), torch.nn.Dropout(0.5)
+            self.harmless = torch.nn.Dropout(0)
+
+        def forward(self, step, state):
+            self.drop(self.norm(step.observation.flatten(0, 1)))
+            output, state = super().forward(step, state)
+            return output._replace(extras=self.norm.running_mean.expand_as(step.observation)), state
+
+    with make_learner(envs.Counter, Noisy, learning_rate=0) as learner:
+        rollout = torchbeast.Rollout.cat(take(learner, 10))
+    assert rollout.action.unique().tolist() == [0, 1, 2]
+    assert not rollout.extras.any()
+    assert not learner.agent.norm.running_mean.any()
+    assert "norm (BatchNorm1d), drop (Dropout). Use" in (learner.run_dir / "out.log").read_text()

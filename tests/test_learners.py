@@ -4,6 +4,7 @@ import ast
 import itertools
 import os
 import signal
+import time
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from support.ranks import on_ranks
 from support.syncing import weights_of
 
 import torchbeast
+from torchbeast.runs.consensus import SHARED_ROW_SECONDS
 
 SMALL = {"num_servers": 0, "num_actors": 8, "batch_size": 8, "unroll_length": 5, "seed": 0}
 STRATEGIES = {"summed": {}, "local": {"sync_every": 3}, "sharded": {"shard": True}}
@@ -68,6 +70,19 @@ class Scenes:
             was_interrupted = True
         return updates, weights_of(learner.agent), was_interrupted, learner.run_dir
 
+    def lone_break(self, is_after_update):
+        """With all that adds collectives to a loop: minibatches, normalisers and a row."""
+        settings = {"minibatches": 2, "normalize_returns": True, "total_steps": 10**9}
+        with self.learner(**settings) as learner:
+            for index, rollout in enumerate(learner.rollouts()):
+                time.sleep(SHARED_ROW_SECONDS * (index == 1))
+                if (index, self.rank, is_after_update) == (1, 1, False):
+                    break
+                learner.update(rollout)
+                if (index, self.rank) == (1, 1):
+                    break
+        return weights_of(learner.agent)
+
     def resume(self, strategy, xpid, updates):
         settings = {"shard": False, "sync_every": 1} | STRATEGIES[strategy]
         with self.learner(xpid=xpid, total_steps=10**4, **settings) as learner:
@@ -120,6 +135,7 @@ def play_all(rendezvous, settings):
         "totals": scenes.totals(),
         "streams": scenes.streams(),
         "stops": {pair: scenes.uneven(*pair) for pair in STOPS},
+        "breaks": [scenes.lone_break(after) for after in (False, True)],
         "from one": [scenes.resume(strategy, "one", 0) for strategy in STRATEGIES],
         "from two": {
             source: [scenes.resume(source, source, 4)]
@@ -185,6 +201,10 @@ def test_ranks_of_uneven_speed_stop_together(ranks, pair):
         assert updates[0] == updates[1]
     if pair[1] == "signal":
         assert updates[0] == (6 if pair[0] == "local" else 5)
+
+
+def test_a_break_on_one_rank_ends_the_other(ranks):
+    torch.testing.assert_close(ranks[0]["breaks"], ranks[1]["breaks"], rtol=0, atol=0)
 
 
 def assert_same_checkpoint(found, expected):

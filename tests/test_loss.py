@@ -81,3 +81,33 @@ def test_clips_and_scales_the_envs_rewards_but_not_the_users(rollout):
     assert loss(large, "abs_one") == loss(rollout, "none") != loss(large, "none")
     assert loss(rollout, "abs_one", large.steps.reward[1:], scale=2) == loss(large, "none")
     assert loss(large, "abs_one", scale=5) == loss(large, "none")
+
+
+def test_appo_equals_a_loop_over_the_valid_steps(rollout):
+    torch.manual_seed(0)
+    config = torchbeast.Config(discounting=0.9, trace_lambda=0.8, clip_ratio=0.3)
+    logits, value = torch.randn(10, 3, 3, requires_grad=True), torch.randn(10, 3)
+    output = torchbeast.Output(torchbeast.Categorical(logits), value)
+
+    _, terms = torchbeast.appo_loss(output, rollout, config)
+
+    objective, were_clipped = 0, set()
+    for b in range(3):
+        ahead = 0  # The next step's target less its value.
+        for t in reversed(range(9)):
+            if not rollout.valid[t, b]:
+                ahead = 0
+                continue
+            ratio = logits[t, b].softmax(-1)[rollout.action[t, b]] / rollout.log_prob[t, b].exp()
+            result = 0 if rollout.terminated[t, b] else 0.9 * (value[t + 1, b] + 0.8 * ahead)
+            advantage = rollout.steps.reward[t + 1, b] + result - value[t, b]
+            ahead = min(1, ratio.item()) * advantage
+            is_clipped = bool(ratio > 1.3 if advantage > 0 else ratio < 0.7)
+            objective += advantage * ((1.3 if advantage > 0 else 0.7) if is_clipped else ratio)
+            were_clipped.add(is_clipped)
+    assert were_clipped == {True, False}
+    torch.testing.assert_close(terms["pg_loss"], -objective)
+    gradients = [torch.autograd.grad(loss, logits) for loss in (terms["pg_loss"], -objective)]
+    torch.testing.assert_close(*gradients)
+    same = torchbeast.impala_loss(output, rollout, config)[1]
+    assert all(terms[name] == same[name] for name in ("baseline_loss", "entropy_loss"))

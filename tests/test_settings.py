@@ -2,11 +2,13 @@ import pytest
 
 from torchbeast import Config, UsageError, presets
 from torchbeast.command_line import parse_flags
+from torchbeast.config import ActingSettings
+from torchbeast.config_file import with_file
 
 
 def settle(flags, saved=None):
-    given = parse_flags(Config, "polybeast", "", flags.split()).model_dump(exclude_unset=True)
-    return presets.complete(presets.over_saved(given, saved or {}))
+    given = with_file(parse_flags(Config, "polybeast", "", flags.split()))
+    return presets.complete(presets.over_saved(given.model_dump(exclude_unset=True), saved or {}))
 
 
 def test_with_no_flags_the_settings_are_those_of_2019():
@@ -78,3 +80,64 @@ def test_a_config_is_frozen_and_suggests_the_near_setting():
         Config().batch_size = 1
     with pytest.raises(UsageError, match=r"Did you mean batch_size\?"):
         Config(batchsize=1)
+
+
+@pytest.mark.parametrize(
+    ("env", "preset"),
+    [
+        ("Acrobot-v1", "classic"),
+        ("MinAtar/Freeway-v0", "minatar"),
+        ("ALE/Pong-v5", "atari"),
+        ("Pendulum-v1", "continuous"),
+        ("FrozenLake-v1", "default"),
+    ],
+)
+def test_a_preset_is_chosen_from_the_env_and_named(make_learner, env, preset):
+    with make_learner(env, batch_size=8) as learner:
+        assert f"with preset {preset}," in (learner.run_dir / "out.log").read_text()
+    assert learner.config.total_steps == Config(**presets.PRESETS[preset]).total_steps
+
+
+def test_the_continuous_preset_leaves_running_envs_as_they_are():
+    assert not presets.PRESETS["continuous"].keys() & ActingSettings.model_fields.keys()
+
+
+@pytest.mark.parametrize("start", ["", "\ufeff"])
+def test_a_file_beats_saved_settings_and_flags_beat_it(tmp_path, start):
+    text = """
+        # A comment
+        Batch-Size = 5
+        unroll_length = 6
+        total_steps = 2e6
+        loss = "APPO"
+        [env_kwargs]
+        Length = [7]
+    """
+    (tmp_path / "a.toml").write_text(start + text, newline="\r\n")
+    config = settle(f"--config {tmp_path}/a.toml --unroll_length 2", {"batch_size": 1, "epochs": 3})
+    assert (config.batch_size, config.unroll_length, config.epochs) == (5, 2, 3)
+    assert (config.total_steps, config.loss, config.env_kwargs) == (2e6, "appo", {"Length": [7]})
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (b"lerning_rate = 1", r"no setting lerning_rate. Did you mean learning_rate\?"),
+        (b"batch_size = 0", "--batch_size cannot be 0"),
+        (b"env = CartPole-v1", r"line 1.*must be UTF-8 TOML"),
+        ("seed = 1".encode("utf-16"), "must be UTF-8 TOML"),
+        (b"seed = 1\nSEED = 2", "sets seed twice"),
+        (b"[learning]\nseed = 1", r"Drop the line \[learning\]"),
+        (b"a = " + b"[" * 10**5, "recursion"),
+        (b" " * (2**20 + 1), "over 1 MiB"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_names_the_cause_and_the_fix(tmp_path, data, words):
+    (tmp_path / "a.toml").write_bytes(data)
+    with pytest.raises(UsageError, match=f"a.toml: .*{words}"):
+        settle(f"--config {tmp_path}/a.toml")
+
+
+def test_a_resume_does_not_give_all_ranks_the_servers_of_a_tables_first():
+    assert settle("", {"env_servers": ["a:1"], "rank_table": "table.json"}).env_servers == ()

@@ -64,7 +64,7 @@ def watch_an_update(settings):
 
     with torchbeast.Learner(envs.Counter, config=torchbeast.Config(**settings)) as learner:
         rollout = next(learner.rollouts())
-        learner.agent.layers[0].weight.register_hook(lambda _: events.append("first layer"))
+        learner.agent.encoder.layers[0].weight.register_hook(lambda _: events.append("first layer"))
         dist.all_reduce = spy
         learner.update(rollout)
         dist.all_reduce = all_reduce

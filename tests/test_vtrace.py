@@ -8,27 +8,28 @@ from hypothesis import strategies as st
 from torchbeast import vtrace
 
 
-def direct_sum(log_rho, reward, discount, value, rho_bar, c_bar):
+def direct_sum(log_rho, reward, discount, value, rho_bar, c_bar, lam):
     """Equation 1 of the IMPALA paper for one unbroken trajectory, term by term."""
     rho = [min(rho_bar, math.exp(x)) for x in log_rho]
-    c = [min(c_bar, math.exp(x)) for x in log_rho]
+    c = [lam * min(c_bar, math.exp(x)) for x in log_rho]
     steps = range(len(reward))
     delta = [rho[t] * (reward[t] + discount[t] * value[t + 1] - value[t]) for t in steps]
     target = [
         value[s] + sum(math.prod(discount[s:t]) * math.prod(c[s:t]) * delta[t] for t in steps[s:])
         for s in steps
     ] + [value[-1]]
-    advantage = [rho[s] * (reward[s] + discount[s] * target[s + 1] - value[s]) for s in steps]
+    ahead = [lam * target[s + 1] + (1 - lam) * value[s + 1] for s in steps]
+    advantage = [rho[s] * (reward[s] + discount[s] * ahead[s] - value[s]) for s in steps]
     return target[:-1], advantage
 
 
-def by_episode(log_rho, reward, discount, value, valid, rho_bar, c_bar):
+def by_episode(log_rho, reward, discount, value, valid, *limits):
     """Cuts one column at its invalid steps, and sums each piece apart."""
     targets, advantages, start = [], [], 0
     for end in [t for t, is_valid in enumerate(valid) if not is_valid] + [len(valid)]:
         piece = slice(start, end)
         target, advantage = direct_sum(
-            log_rho[piece], reward[piece], discount[piece], value[start : end + 1], rho_bar, c_bar
+            log_rho[piece], reward[piece], discount[piece], value[start : end + 1], *limits
         )
         targets += [*target, value[end]]
         advantages += [*advantage, 0]
@@ -44,8 +45,9 @@ def by_episode(log_rho, reward, discount, value, valid, rho_bar, c_bar):
     gamma=st.floats(0, 1),
     rho_bar=st.sampled_from([1.0, 0.5, 3.0, math.inf]),
     c_bar=st.sampled_from([1.0, 0.5]),
+    lam=st.sampled_from([1.0, 0.8, 0.0]),
 )
-def test_equals_the_papers_sum(seed, length, width, end_rate, gamma, rho_bar, c_bar):
+def test_equals_the_papers_sum(seed, length, width, end_rate, gamma, rho_bar, c_bar, lam):
     torch.manual_seed(seed)
     log_rho, reward = torch.randn(2, length, width, dtype=torch.float64)
     value = 10 * torch.randn(length + 1, width, dtype=torch.float64)
@@ -53,11 +55,11 @@ def test_equals_the_papers_sum(seed, length, width, end_rate, gamma, rho_bar, c_
     inputs = [log_rho, reward, gamma * goes_on.double(), value, valid]
     untouched = [tensor.clone() for tensor in inputs]
 
-    target, advantage = vtrace(*inputs, rho_bar=rho_bar, c_bar=c_bar)
+    target, advantage = vtrace(*inputs, rho_bar=rho_bar, c_bar=c_bar, trace_lambda=lam)
 
     assert all(map(torch.equal, inputs, untouched))
     for b in range(width):
-        expected = by_episode(*(tensor[:, b].tolist() for tensor in inputs), rho_bar, c_bar)
+        expected = by_episode(*(tensor[:, b].tolist() for tensor in inputs), rho_bar, c_bar, lam)
         assert target[:, b].tolist() == pytest.approx(expected[0], abs=1e-9)
         assert advantage[:, b].tolist() == pytest.approx(expected[1], abs=1e-9)
 

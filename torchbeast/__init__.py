@@ -14,13 +14,17 @@ _HOMES = {
     "Categorical": "agents.distributions",
     "CollectiveError": "errors",
     "Config": "config",
+    "Encoder": "agents.encoder",
     "EnvError": "errors",
     "Learner": "training",
     "Output": "agents.data",
+    "PolicyHead": "agents.policy_head",
     "Result": "training",
     "Rollout": "agents.data",
+    "RunningNorm": "agents.normalization",
     "Step": "agents.data",
     "UsageError": "errors",
+    "appo_loss": "learning.losses",
     "collective": "collective",
     "impala_loss": "learning.losses",
     "train": "training",
@@ -37,11 +41,15 @@ if TYPE_CHECKING:
     from torchbeast.agents.data import Rollout as Rollout
     from torchbeast.agents.data import Step as Step
     from torchbeast.agents.distributions import Categorical as Categorical
+    from torchbeast.agents.encoder import Encoder as Encoder
+    from torchbeast.agents.normalization import RunningNorm as RunningNorm
+    from torchbeast.agents.policy_head import PolicyHead as PolicyHead
     from torchbeast.agents.recurrence import unroll as unroll
     from torchbeast.config import Config as Config
     from torchbeast.errors import CollectiveError as CollectiveError
     from torchbeast.errors import EnvError as EnvError
     from torchbeast.errors import UsageError as UsageError
+    from torchbeast.learning.losses import appo_loss as appo_loss
     from torchbeast.learning.losses import impala_loss as impala_loss
     from torchbeast.learning.vtrace import vtrace as vtrace
     from torchbeast.training import Learner as Learner

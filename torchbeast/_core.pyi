@@ -71,6 +71,7 @@ class ActorPool:
         state: _Arrays,
         answers: _Arrays,
         next_state: _Arrays,
+        lockstep: bool,
     ) -> None: ...
     def add_group(
         self, name: str, link: Link, env_ids: Sequence[int], initial_state: bytes, timeout: float

@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_origin
 
 import pydantic
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -29,6 +29,12 @@ def _split_commas(value: Any) -> Any:
     return value
 
 
+def _as_info_key(key: str) -> str:
+    if not key or key.startswith("_"):
+        raise ValueError("a key must not be empty or begin with _")
+    return key
+
+
 def _as_count(value: Any) -> Any:
     """Lets a flag say 5e6."""
     is_exponent = isinstance(value, str) and re.fullmatch(r"\d+\.?\d*[eE]\+?\d+", value)
@@ -41,6 +47,7 @@ Natural = Annotated[int, Field(ge=0)]
 Seconds = Annotated[float, Field(gt=0, le=10**6)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
+InfoKey = Annotated[str, AfterValidator(_as_info_key)]
 PathText = Annotated[str, BeforeValidator(str), Field(min_length=1)]
 
 
@@ -55,7 +62,13 @@ class Settings(BaseModel):
         defer_build=True,
     )
 
-    def __init__(self, **settings: Any) -> None:
+    @pydantic.field_validator("*", mode="before")
+    @classmethod
+    def _choose_in_any_case(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
+        is_choice = get_origin(cls.model_fields[info.field_name or ""].annotation) is Literal
+        return value.lower() if is_choice and isinstance(value, str) else value
+
+    def __init__(self, /, **settings: Any) -> None:
         try:
             super().__init__(**settings)
         except pydantic.ValidationError as error:
@@ -90,6 +103,10 @@ class ActingSettings(Settings):
     """Addresses of running servers to use in place of local ones: HOST:PORT,HOST:PORT."""
     transport: Literal["auto", "grpc"] = "auto"
     """grpc forbids shared memory."""
+    info_keys: Annotated[tuple[InfoKey, ...], BeforeValidator(_split_commas)] = ()
+    """Keys of the env's info to put in rollouts and the log: success,action_mask."""
+    episodic_life: bool = False
+    """End an episode for the agent when info["lives"] falls. The log still shows whole games."""
     connect_timeout: Seconds = 15.0
     """Seconds to wait for each of --env_servers to listen."""
     start_timeout: Seconds = 600.0
@@ -124,8 +141,16 @@ class LearningSettings(Settings):
     """Columns in a rollout. A column is --unroll_length steps of one env."""
     unroll_length: Count = 32
     """Steps in a column."""
-    loss: Literal["impala"] = "impala"
-    """The stock loss."""
+    loss: Literal["impala", "appo"] = "impala"
+    """The stock loss. appo is PPO's clipped objective on V-trace targets."""
+    epochs: Count = 1
+    """Passes that an update makes over its rollout."""
+    minibatches: Count = 1
+    """Optimiser steps in each pass, each on a part of the columns."""
+    clip_ratio: Annotated[float, Field(gt=0)] = 0.2
+    """How far from 1 appo lets the probability ratio go."""
+    trace_lambda: Fraction = 1.0
+    """V-trace's lambda. Below 1, targets have less variance and more bias."""
     discounting: Fraction = 0.99
     """The discount factor."""
     entropy_cost: NonNegative = 0.01
@@ -136,6 +161,10 @@ class LearningSettings(Settings):
     """abs_one clamps the rewards in the loss to [-1, 1]. Logged returns are never clipped."""
     reward_scale: Annotated[float, Field(gt=0)] = 1.0
     """Multiplies the rewards in the loss, after clipping. Values near 1 are learned best."""
+    normalize_returns: bool = False
+    """Divide the rewards in the loss by the running size of the discounted return."""
+    normalize_observations: bool = False
+    """Standardise floating-point observations with running statistics."""
     optimizer: Literal["adam", "rmsprop"] = "adam"
     """The optimiser."""
     learning_rate: NonNegative = 0.001
@@ -178,14 +207,20 @@ class LearnerSettings(Settings):
 class RunSettings(Settings):
     """Run"""
 
-    preset: Literal["auto", "default", "classic", "atari", "torchbeast"] = "auto"
-    """Where the settings that are not given come from. auto chooses from --env."""
+    preset: Literal[
+        "auto", "default", "classic", "continuous", "minatar", "atari", "torchbeast"
+    ] = "auto"
+    """Where the settings that are not given come from. auto chooses from the env."""
+    config: PathText | None = None
+    """A TOML file of settings. Flags win over it."""
     savedir: PathText = "~/logs/torchbeast"
     """The folder of run directories."""
     xpid: PathText | None = None
     """The run's name; a run of that name with a checkpoint is resumed. By default, the time."""
     seed: Annotated[Natural, Field(lt=2**63)] | None = None
     """Seeds the envs and the agent. By default a random one, which is recorded."""
+    deterministic: bool = False
+    """Make the weights depend only on the settings. Acting and learning then take turns."""
     checkpoint_interval: NonNegative = 600.0
     """Seconds between checkpoints."""
     disable_checkpoint: bool = False

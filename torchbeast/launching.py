@@ -53,7 +53,7 @@ def train_on_several(
         agent = import_callable(agent, "--agent")
     settings = given.model_dump(exclude_unset=True) | {"num_learners": count}
     rank = functools.partial(_train_one, train, source, agent, settings)
-    run_dir, metrics, spaces, config, weights = launch(rank, count)
+    run_dir, metrics, spaces, config, weights = launch(rank, count, given.collective_timeout)
     observations, actions = spaces
 
     trained = build_agent(agent if callable(agent) else None, observations, actions, config)

@@ -7,13 +7,14 @@ from typing import Any
 from torchbeast.config import Config
 from torchbeast.errors import UsageError
 
-_RMSPROP_ON_CLIPPED_REWARDS = {
+_ATARI_OF_IMPALA = {
     "optimizer": "rmsprop",
     "epsilon": 0.01,
     "reward_clipping": "abs_one",
     "discounting": 0.99,
     "baseline_cost": 0.5,
     "grad_norm_clipping": 40.0,
+    "episodic_life": True,
 }
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -29,9 +30,27 @@ PRESETS: dict[str, dict[str, Any]] = {
         "entropy_cost": 0.0005,
         "learning_rate": 0.003,
     },
+    # It is chosen once the envs show their action space, so it must not change how they run.
+    "continuous": {
+        "loss": "appo",
+        "total_steps": 3_000_000,
+        "batch_size": 64,
+        "unroll_length": 32,
+        "epochs": 5,
+        "minibatches": 4,
+        "trace_lambda": 0.95,
+        "entropy_cost": 0.0,
+        "learning_rate": 0.001,
+        "normalize_observations": True,
+        "normalize_returns": True,
+    },
+    "minatar": {
+        "total_steps": 5_000_000,
+        "num_servers": 1,
+    },
     # The Atari values of the IMPALA paper (Espeholt et al. 2018). Not verified by a full run.
     "atari": {
-        **_RMSPROP_ON_CLIPPED_REWARDS,
+        **_ATARI_OF_IMPALA,
         "num_actors": 32,
         "total_steps": 50_000_000,
         "batch_size": 32,
@@ -41,7 +60,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     # The defaults of the 2019 TorchBeast's polybeast. Not verified by a full run.
     "torchbeast": {
-        **_RMSPROP_ON_CLIPPED_REWARDS,
+        **_ATARI_OF_IMPALA,
         "network": "resnet",
         "num_actors": 4,
         "total_steps": 100_000,
@@ -55,11 +74,19 @@ PRESETS: dict[str, dict[str, Any]] = {
 _IDS = {
     "torchbeast": r".*NoFrameskip-v\d+",
     "atari": r"ALE/.*",
-    "classic": r"CartPole-v\d+",
+    "classic": r"(CartPole|Acrobot|MountainCar)-v\d+",
+    "minatar": r"MinAtar/.*",
 }
 
 # A checkpoint is of no use under another value of these.
-_FIXED_FOR_A_RUN = ("preset", "network", "use_lstm", "optimizer")
+_FIXED_FOR_A_RUN = (
+    "preset",
+    "network",
+    "use_lstm",
+    "optimizer",
+    "normalize_observations",
+    "normalize_returns",
+)
 # Giving one of these puts the preset's or the saved value of the other aside.
 _RIVALS = (("num_servers", "env_servers"), ("shard", "sync_every"))
 # These say how one command runs, so a resume does not inherit them.
@@ -71,36 +98,44 @@ _FOR_ONE_START = (
 
 def over_saved(given: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
     """The `given` settings on top of the `saved` ones of the run that is resumed."""
-    saved = {name: value for name, value in saved.items() if name not in _FOR_ONE_START}
+    # With a table, the saved servers are those of rank 0 alone.
+    dropped = _FOR_ONE_START + ("env_servers",) * bool(saved.get("rank_table"))
+    saved = {name: value for name, value in saved.items() if name not in dropped}
     for name in _FIXED_FOR_A_RUN:
         if name in saved and given.get(name, "auto") not in ("auto", saved[name]):
             raise UsageError(
                 f"--{name} cannot change from {saved[name]} to {given[name]} on a resume. "
                 "Leave it out, or start a new run with another --xpid."
             )
-    return _layer(saved, given) | {name: saved[name] for name in _FIXED_FOR_A_RUN if name in saved}
+    return layer(saved, given) | {name: saved[name] for name in _FIXED_FOR_A_RUN if name in saved}
 
 
-def complete(settings: Mapping[str, Any]) -> Config:
+def complete(settings: Mapping[str, Any], is_continuous: bool = False) -> Config:
     """`settings` on top of their preset."""
     partial = Config(**settings)
     preset = _preset_for(partial.env) if partial.preset == "auto" else partial.preset
-    config = Config(**_layer(PRESETS[preset], {**settings, "preset": preset}))
+    if is_continuous and (partial.preset, preset) == ("auto", "default"):
+        preset = "continuous"
+    config = Config(**layer(PRESETS[preset], {**settings, "preset": preset}))
+    if "minibatches" not in settings and config.minibatches > config.batch_size:
+        config = config.model_copy(update={"minibatches": config.batch_size})
     _check_together(config)
     return config
 
 
 def unused_settings(given: Config, config: Config) -> list[str]:
     """Warnings for the settings that were given but have no effect."""
-    is_stock_adam = config.optimizer == "adam" and config.agent is None
+    needs = [("alpha", "optimizer", "rmsprop"), ("momentum", "optimizer", "rmsprop")]
     return [
-        f"--{name} has no effect on --optimizer adam."
-        for name in ("alpha", "momentum")
-        if is_stock_adam and name in given.model_fields_set
+        f"--{name} has no effect without --{other} {value}."
+        for name, other, value in [*needs, ("clip_ratio", "loss", "appo")]
+        if name in given.model_fields_set
+        and config.agent is None
+        and getattr(config, other) != value
     ]
 
 
-def _layer(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+def layer(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
     def is_chosen(name: str) -> bool:
         default = Config.model_fields[name].default
         return above.get(name, default) not in (default, [])

@@ -12,6 +12,7 @@ from torchbeast.collective.meeting import Meeting
 from torchbeast.config import Config
 from torchbeast.envs.addresses import check_address
 from torchbeast.envs.factory import EnvFactory, EnvSource
+from torchbeast.envs.spaces import AnySpace, has_box
 from torchbeast.errors import UsageError
 from torchbeast.importing import name_of
 from torchbeast.learners.placement import Place
@@ -40,6 +41,14 @@ class Plan(NamedTuple):
     resumes: int
     xpid_key: str  # Under which a new run's xpid is remembered for torchrun's restarts.
     warnings: list[str]
+    given: Config
+    settings: dict[str, Any]  # All but those of the preset.
+
+    def fitted_to(self, action_space: AnySpace) -> "Plan":
+        """An env of no known family gets its preset from its actions."""
+        config = presets.complete(self.settings, has_box(action_space))
+        warnings = self.warnings + presets.unused_settings(self.given, config)
+        return self._replace(config=config, share=share_at(self.place, config), warnings=warnings)
 
 
 def meet(place: Place, given: Config) -> Meeting:
@@ -74,15 +83,20 @@ def make_plan(
     if served:
         settings["env"] = next(iter(served.values()))
     config = presets.complete(settings)
-    warnings = presets.unused_settings(given, config) + [
+    warnings = [
         f"{address} serves {name}, not {expected}. This run trains on what it serves."
         for address, name in served.items()
         if name != (expected := asked_for or config.env)
     ]
+    if earlier.get("args", {}).get("rank_table") and not given.rank_table:
+        warnings.append("This run had a --rank_table. Give it again to use its places and servers.")
     _check_ranks_agree(config, meeting)
     factory = EnvFactory(env or config.env, config.env_kwargs, config.vector_env == "auto")
     share = share_at(place, config)
-    return Plan(config, factory, place, share, earlier, count_resumes(earlier), xpid_key, warnings)
+    resumes = count_resumes(earlier)
+    return Plan(
+        config, factory, place, share, earlier, resumes, xpid_key, warnings, given, settings
+    )
 
 
 def _record_of(name: str, source: Any) -> str:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, SupportsFloat
 
 from torchbeast.acting.fleet import Fleet
 from torchbeast.config import Config
+from torchbeast.config_file import with_file
 from torchbeast.envs.factory import EnvSource
 from torchbeast.errors import UsageError
 from torchbeast.launching import count_learners_to_start, train_on_several
@@ -31,7 +32,7 @@ def train(
     env: EnvSource | None = None, agent: AgentSource | None = None, **settings: Any
 ) -> Result:
     """Trains for `total_steps`. `settings` are the fields of `Config`, which are the flags."""
-    config = Config(**settings)
+    config = with_file(Config(**settings))
     if count := count_learners_to_start(env, agent, config):
         return Result(*train_on_several(count, _train_here, env, agent, config))
     learner = _train_here(env, agent, config)
@@ -68,8 +69,9 @@ class Learner:
         agent: AgentSource | None = None,
         config: Config | None = None,
     ) -> None:
-        given = config or Config()
-        place, signals = find_place(given), StopSignals()
+        given = with_file(config or Config())
+        place = find_place(given)
+        signals = StopSignals(place.is_launched)
         self._is_closed = False
         with contextlib.ExitStack() as parts:
             parts.push(lambda kind, *_: signals.release(is_failing=kind is not None))
@@ -98,12 +100,11 @@ class Learner:
             min_version = 0 if max_lag is None else version - max_lag
             if taken := self._actor.next_rollout(min_version, run.may_stop_waiting):
                 rollout, summary = taken
-                run.count_rollout(summary)
-                self.agent.observe(rollout)
+                run.take_in(rollout, summary)
                 yield rollout
 
     def update(self, rollout: "Rollout") -> dict[str, float]:
-        """Takes one optimiser step on `agent.loss(rollout)`, and logs and returns its metrics."""
+        """Steps the optimiser on `agent.loss` of each minibatch. Returns the mean metrics."""
         self._check_open()
         return self._run.update(rollout)
 

@@ -9,8 +9,9 @@ import torch
 
 from torchbeast.acting.actor import Actor
 from torchbeast.acting.fleet import Fleet
+from torchbeast.acting.schedules import ThreadedActor, TurnTakingActor
 from torchbeast.agents.agent import Agent
-from torchbeast.agents.building import build_agent
+from torchbeast.agents.building import build_agent, warn_of_modes
 from torchbeast.collective.backends import choose_device
 from torchbeast.collective.group import gather_json
 from torchbeast.collective.joining import open_channel, world
@@ -37,16 +38,22 @@ def wire(
     parts: contextlib.ExitStack,
 ) -> tuple[Agent, Actor, Run]:
     """Leaves on `parts` all that must be closed."""
+    offer = fleet.offer()
+    spaces = offer.observation_space, offer.action_space
+    plan = plan.fitted_to(offer.action_space)
     config, place = plan.config, plan.place
     named_device = "cpu" if config.disable_cuda else place.device
     device = choose_device(named_device, config.backend, place.local_rank)
-    spaces = fleet.spaces()
     channel = parts.enter_context(
         open_channel(
             meeting, config.backend, device, config.collective_timeout, config.check_collectives
         )
     )
-    parts.enter_context(compute.threads(config.torch_threads or fleet.spare_cores // 2))
+    # How a sum is divided among threads changes its rounding.
+    threads = 1 if config.deterministic else fleet.spare_cores // 2
+    parts.enter_context(compute.threads(config.torch_threads or threads))
+    if config.deterministic:
+        parts.enter_context(compute.deterministic_kernels())
     compute.keep_freed_memory()
 
     compute.seed(config.seed, plan.resumes)
@@ -55,7 +62,9 @@ def wire(
     # Built alike, but from here on each rank must draw its own actions.
     compute.seed(config.seed, plan.resumes, place.rank)
     # Its copy of the agent is made before --shard takes hold of the parameters.
-    actor = Actor(agent, fleet, config, plan.share, device)
+    actor = (TurnTakingActor if config.deterministic else ThreadedActor)(
+        agent, fleet, config, plan.share, device
+    )
     parts.callback(actor.close)
     if not config.disable_checkpoint:
         check_loadable(agent.state_dict())
@@ -79,7 +88,7 @@ def wire(
     run = Run(path, config, updater, metrics, consensus, world(), record)
     run.last_row = saved["stats"] if saved else {}
     parts.push(lambda kind, *_: run.close(is_failing=kind is not None))
-    _announce(run, plan, agent, device, fleet)
+    _announce(run, plan._replace(warnings=plan.warnings + updater.warnings()), agent, device, fleet)
     return agent, actor, run
 
 
@@ -112,5 +121,8 @@ def _announce(run: Run, plan: Plan, agent: Agent, device: torch.device, fleet: F
     run.say(f"{f'Resuming from step {steps} in' if steps else 'Writing to'} {run.path}")
     if plan.earlier_metadata and not steps:
         run.say("This run has no checkpoint, so it starts again with its saved settings.")
-    for warning in dict.fromkeys(itertools.chain(*gather_json(world(), plan.warnings))):
+    warnings = plan.warnings + warn_of_modes(agent)
+    if plan.given.episodic_life and not fleet.offer().has_lives:
+        warnings.append('--episodic_life has no effect: the env\'s reset gives no info["lives"].')
+    for warning in dict.fromkeys(itertools.chain(*gather_json(world(), warnings))):
         run.say(warning, logging.WARNING)

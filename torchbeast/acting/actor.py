@@ -1,4 +1,4 @@
-"""The acting thread: a copy of the agent answers the pool's batches while the learner updates."""
+"""A copy of the agent answers the pool's batches. acting/schedules.py says when."""
 
 import contextlib
 import copy
@@ -13,17 +13,19 @@ from torch import Tensor
 
 from torchbeast import _core
 from torchbeast.acting.fleet import Fleet
-from torchbeast.acting.layout import Layout, as_buffers, pack_by_env, sizes_in_bytes, to_device
+from torchbeast.acting.layout import (
+    Layout,
+    as_buffers,
+    in_pool_order,
+    pack_by_env,
+    sizes_in_bytes,
+    to_device,
+)
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.data import Nest, Rollout
 from torchbeast.config import Config
 from torchbeast.errors import EnvError, UsageError
 from torchbeast.learners.share import Share
-
-# How often a learner that waits for a rollout looks for a stop request.
-_POLL_SECONDS = 0.1
-# How long `close` waits for a call of the agent to return.
-_STOP_SECONDS = 20.0
 
 
 class Actor:
@@ -39,15 +41,14 @@ class Actor:
         self._agent = copy.deepcopy(agent).to(device).eval().requires_grad_(False)
         self._weights_lock = threading.Lock()  # Guards the copy's weights and their version.
         self._version = 0
-        self._error: BaseException | None = None
-        self._thread = threading.Thread(target=self._run, name="torchbeast acting", daemon=True)
+        self._has_begun = False
 
-        with _blame_acting(), torch.no_grad():
-            self._layout = layout = Layout(self._agent, *fleet.spaces(), device)
+        with as_acting():
+            self._layout = layout = Layout(self._agent, fleet.offer(), device)
         capacity = len(share.env_ids)
         layout.check_fits_in_memory(config.unroll_length + 1, capacity + share.queue_limit)
         self._store = _core.RolloutStore(
-            observation=sizes_in_bytes(layout.step.observation),
+            observation=sizes_in_bytes(in_pool_order(layout.step)[:2]),
             action=sizes_in_bytes(layout.action),
             extras=sizes_in_bytes(layout.extras),
             state=sizes_in_bytes(layout.state),
@@ -57,15 +58,19 @@ class Actor:
         )
         self._steps, self._answers = layout.allocate((layout.step, layout.answer), 1, capacity)
         self._state, self._next_state = layout.allocate((layout.state, layout.state), capacity)
+        self._log_prob = self._answers[1].numpy()[0]
         self._pool = _core.ActorPool(
             self._store,
             capacity=capacity,
-            steps=as_buffers(self._steps),
+            steps=as_buffers(in_pool_order(self._steps)),
             state=as_buffers(self._state),
             answers=as_buffers(self._answers),
             next_state=as_buffers(self._next_state),
+            lockstep=config.deterministic,
         )
         self._groups = fleet.groups
+        # Slicing the buffers would cost as much as a small network does.
+        self._views = functools.lru_cache(maxsize=256)(self._make_views)
 
     def publish(self, version: int) -> None:
         """Copies the learner's parameters and buffers, between two batches."""
@@ -73,8 +78,10 @@ class Actor:
             if weights := _weights(self._agent):
                 torch._foreach_copy_(weights, _weights(self._source))
             self._version = version
-        if self._thread.ident is None:
-            self._thread.start()
+        if not self._has_begun:
+            self._has_begun = True
+            self._add_groups()
+            self._begin()
 
     def next_rollout(
         self, min_version: int, should_stop: Callable[[], bool]
@@ -83,63 +90,62 @@ class Actor:
         rollout = self._layout.allocate_rollout(*self._rollout_shape)
         take = functools.partial(
             self._store.take,
-            steps=as_buffers(rollout.steps),
+            steps=as_buffers(in_pool_order(rollout.steps)),
             extras=as_buffers(rollout.extras),
             decisions=as_buffers((rollout.action, rollout.log_prob, rollout.policy_version)),
             transitions=as_buffers((rollout.terminated, rollout.valid)),
             state=as_buffers(rollout.state),
             env_id=rollout.env_id.numpy(),
             min_version=min_version,
-            timeout=_POLL_SECONDS,
         )
         while not should_stop():
-            if self._error:
-                raise self._error
-            if summary := take():
+            if summary := self._work_towards(take):
                 return self._on_device(rollout), summary
         return None
 
     def close(self) -> None:
         self._pool.close()
-        if self._thread.ident is not None:
-            self._thread.join(_STOP_SECONDS)
         # The pool holds the storage and the links, which a closed Learner should not keep.
-        if not self._thread.is_alive():
-            del self._pool, self._store
+        if self._end():
+            del self._pool, self._store, self._views
 
-    def _run(self) -> None:
-        try:
-            with _blame_acting(), torch.inference_mode():
-                self._add_groups()
-                self._answer_batches()
-        except BaseException as error:
-            self._error = error
-            self._pool.close()
+    def _begin(self) -> None:
+        pass
+
+    def _work_towards(
+        self, take: Callable[..., _core.RolloutSummary | None]
+    ) -> _core.RolloutSummary | None:
+        """Returns `take(timeout=...)`, soon, whether or not there is a rollout."""
+        raise NotImplementedError
+
+    def _end(self) -> bool:
+        """Returns whether nothing uses the closed pool any more."""
+        return True
 
     def _add_groups(self) -> None:
         for name, env_ids, connection, timeout in self._groups:
-            with self._weights_lock:
+            with as_acting():
                 state = pack_by_env(self._agent.initial_state(len(env_ids)))
             self._pool.add_group(name, connection.link, env_ids, state, timeout)
 
-    def _answer_batches(self) -> None:
-        # Slicing the buffers would cost as much as a small network does.
-        views = functools.lru_cache(maxsize=256)(self._views)
-        log_prob = self._answers[1].numpy()[0]
-        while count := self._pool.next_batch():
-            inputs, structure, outputs = views(count)
-            with self._weights_lock:
-                version = self._version
-                result = self._agent.act(*self._on_device(inputs))
-                _copy_result(result, structure, outputs)
-            if not np.isfinite(log_prob[:count]).all():
-                raise UsageError(
-                    "The agent's policy is NaN or infinite. Look for the cause in its forward, "
-                    "or lower --learning_rate."
-                )
-            self._pool.answer(version)
+    def _answer_batch(self) -> bool:
+        """Waits for a batch. Returns False once the pool is closed."""
+        if not (count := self._pool.next_batch()):
+            return False
+        inputs, structure, outputs = self._views(count)
+        with self._weights_lock:
+            version = self._version
+            result = self._agent.act(*self._on_device(inputs))
+            _copy_result(result, structure, outputs)
+        if not np.isfinite(self._log_prob[:count]).all():
+            raise UsageError(
+                "The agent's policy is NaN or infinite. Look for the cause in its forward, "
+                "or lower --learning_rate."
+            )
+        self._pool.answer(version)
+        return True
 
-    def _views(self, count: int) -> tuple[Nest, optree.PyTreeSpec, list[Tensor]]:
+    def _make_views(self, count: int) -> tuple[Nest, optree.PyTreeSpec, list[Tensor]]:
         """The first `count` envs of the batch buffers: `act`'s arguments, and its result."""
         steps, answers = optree.tree_map(lambda x: x[:, :count], (self._steps, self._answers))
         state, next_state = optree.tree_map(lambda x: x[:count], (self._state, self._next_state))
@@ -148,6 +154,19 @@ class Actor:
 
     def _on_device(self, nest: Nest) -> Nest:
         return nest if self._device.type == "cpu" else to_device(nest, self._device)
+
+
+@contextlib.contextmanager
+def as_acting() -> Iterator[None]:
+    """Turns gradients off, and says of an error that it came from acting."""
+    try:
+        with torch.inference_mode():
+            yield
+    except _core.LinkError as error:
+        raise EnvError(str(error)) from None
+    except Exception as error:
+        error.add_note("This was raised while acting, by the agent's act or forward.")
+        raise
 
 
 def _weights(agent: Agent) -> list[Tensor]:
@@ -164,14 +183,3 @@ def _copy_result(result: Nest, structure: optree.PyTreeSpec, outputs: list[Tenso
                 f"{structure.paths()[index]} is {list(leaf.shape)}, not {list(output.shape)}."
             )
         output.copy_(leaf)
-
-
-@contextlib.contextmanager
-def _blame_acting() -> Iterator[None]:
-    try:
-        yield
-    except _core.LinkError as error:
-        raise EnvError(str(error)) from None
-    except Exception as error:
-        error.add_note("This was raised while acting, by the agent's act or forward.")
-        raise

@@ -22,6 +22,7 @@ from torchbeast.envs import batched_env_pb2 as wire
 from torchbeast.envs import protocol
 from torchbeast.envs.factory import EnvFactory
 from torchbeast.envs.faults import describe_envs
+from torchbeast.envs.infos import Shapes
 from torchbeast.envs.server import CLOSE_SECONDS
 from torchbeast.envs.spaces import AnySpace, space_from_wire
 from torchbeast.errors import EnvError, UsageError
@@ -30,8 +31,19 @@ from torchbeast.learners.share import Share
 # One group steps while the agent answers the other.
 _GROUPS_PER_SERVER = 2
 _MAX_DEFAULT_SERVERS = 16
+# A vector env draws one random stream for its group, so groups must not follow the servers.
+_DETERMINISTIC_GROUPS = 8
 # ale-py takes 32-bit signed seeds, and a vector env adds each env's position to its seed.
 _SEED_LIMIT = 2**31 - protocol.MAX_ENVS_PER_GROUP
+
+
+class Offer(NamedTuple):
+    """What the envs are like."""
+
+    observation_space: AnySpace
+    action_space: AnySpace
+    info_shapes: Shapes
+    has_lives: bool
 
 
 class RemoteGroup(NamedTuple):
@@ -54,12 +66,14 @@ def split(items: range, parts: int) -> list[range]:
 
 
 class Fleet:
-    """Starts the envs in the background. `spaces` waits for them."""
+    """Starts the envs in the background. `offer` waits for them."""
 
     def __init__(self, config: Config, share: Share, factory: EnvFactory, resumes: int) -> None:
         self._config = config
         self._share = share
         self._resumes = resumes
+        self._info_keys = list(dict.fromkeys(config.info_keys))
+        self._offer: Offer | None = None
         self._started_at = time.monotonic()
         self._threads: list[threading.Thread] = []
         self.groups: list[RemoteGroup] = []
@@ -81,8 +95,12 @@ class Fleet:
             f"link {self.groups[0].connection.kind}"
         )
 
-    def spaces(self) -> tuple[AnySpace, AnySpace]:
-        """Returns the observation space and the action space, which all groups must share."""
+    def offer(self) -> Offer:
+        """The one that all groups must share."""
+        self._offer = self._offer or self._wait_for_offers()
+        return self._offer
+
+    def _wait_for_offers(self) -> Offer:
         groups = {group.connection.greeting: group for group in self.groups}
         # Someone may be sitting in a debugger inside an in-process env.
         timeout = None
@@ -91,7 +109,7 @@ class Fleet:
         found = {}
         try:
             for greeting in concurrent.futures.as_completed(groups, timeout):
-                found[groups[greeting].name] = _read_greeting(groups[greeting])
+                found[groups[greeting].name] = _read_greeting(groups[greeting], self._info_keys)
         except TimeoutError:
             late = next(group.name for group in self.groups if group.name not in found)
             raise EnvError(
@@ -99,11 +117,11 @@ class Fleet:
                 "Raise --start_timeout if the env is this slow."
             ) from None
         first = self.groups[0].name
-        for name, spaces in found.items():
-            if spaces != found[first]:
+        for name, offer in found.items():
+            if offer != found[first]:
                 raise UsageError(
                     f"All envs must have the same spaces, but {first} have {found[first]} "
-                    f"and {name} have {spaces}."
+                    f"and {name} have {offer}."
                 )
         return found[first]
 
@@ -121,20 +139,28 @@ class Fleet:
 
     def _start(self, factory: EnvFactory) -> None:
         config = self._config
-        env_ids = self._share.env_ids
         if config.env_servers:
-            shares = split(env_ids, len(config.env_servers))
-            for address, share in zip(config.env_servers, shares, strict=True):
-                for group in split(share, _GROUPS_PER_SERVER):
+            by_server = self._deal_groups(len(config.env_servers), _GROUPS_PER_SERVER)
+            for address, groups in zip(config.env_servers, by_server, strict=False):
+                for group in groups:
                     self._open(group, f"on {address}", grpc_connection(address))
         elif config.num_servers == 0:
             # One group, so that a debugger sees one env thread.
-            self._open(env_ids, "in this process", InProcessConnection(factory))
+            for group in self._deal_groups(1, 1)[0]:
+                self._open(group, "in this process", InProcessConnection(factory))
         else:
             pickled_factory = pickle_factory(factory)
             num_servers = config.num_servers or min(self._share.cores, _MAX_DEFAULT_SERVERS)
-            for share in split(env_ids, num_servers):
-                self._start_local_server(pickled_factory, split(share, _GROUPS_PER_SERVER))
+            for groups in self._deal_groups(num_servers, _GROUPS_PER_SERVER):
+                self._start_local_server(pickled_factory, groups)
+
+    def _deal_groups(self, num_servers: int, groups_each: int) -> list[list[range]]:
+        """The groups of up to `num_servers` servers."""
+        env_ids = self._share.env_ids
+        if not self._config.deterministic:
+            return [split(part, groups_each) for part in split(env_ids, num_servers)]
+        groups = split(env_ids, _DETERMINISTIC_GROUPS)
+        return [groups[part.start : part.stop] for part in split(range(len(groups)), num_servers)]
 
     def _start_local_server(self, pickled_factory: bytes, groups: list[range]) -> None:
         shares_memory = self._config.transport == "auto"
@@ -159,11 +185,17 @@ class Fleet:
         name = f"{describe_envs(env_ids)} {place}"
         self.groups.append(RemoteGroup(name, env_ids, connection, timeout))
         seeds = [env_seed(self._config.seed, index, self._resumes) for index in env_ids]
-        hello = wire.Hello(version=protocol.VERSION, env_indices=env_ids, seeds=seeds)
+        hello = wire.Hello(
+            version=protocol.VERSION,
+            features=[protocol.EPISODIC_LIFE] * self._config.episodic_life,
+            env_indices=env_ids,
+            seeds=seeds,
+            info_keys=self._info_keys,
+        )
         self._threads.append(connection.open(hello, wait_for_server))
 
 
-def _read_greeting(group: RemoteGroup) -> tuple[AnySpace, AnySpace]:
+def _read_greeting(group: RemoteGroup, info_keys: list[str]) -> Offer:
     if error := group.connection.greeting.exception():
         raise EnvError(f"{group.name}: {error}")
     reply = group.connection.greeting.result()
@@ -178,6 +210,14 @@ def _read_greeting(group: RemoteGroup) -> tuple[AnySpace, AnySpace]:
             f"{protocol.VERSION}. Install the same torchbeast on both."
         )
     try:
-        return space_from_wire(welcome.observation_space), space_from_wire(welcome.action_space)
+        return Offer(
+            space_from_wire(welcome.observation_space),
+            space_from_wire(welcome.action_space),
+            [
+                (k, tuple(shape.sizes))
+                for k, shape in zip(info_keys, welcome.info_shapes, strict=True)
+            ],
+            protocol.EPISODIC_LIFE in welcome.features,
+        )
     except (ValueError, TypeError) as malformed:
         raise EnvError(f"{group.name}: the server's spaces are malformed: {malformed}") from None

@@ -13,9 +13,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from torchbeast.acting.fleet import Offer
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.data import Nest, Rollout, Step
-from torchbeast.envs.spaces import AnySpace, flatten_space
+from torchbeast.envs.infos import info_leaves
+from torchbeast.envs.spaces import AnySpace, Leaf, flatten_actions, flatten_space
 from torchbeast.errors import UsageError
 
 # Neither 1 nor a likely layer size, so that a leaf whose dimensions are out of order shows.
@@ -36,18 +38,14 @@ _FLOAT, _BOOL, _INT = (Spec((), dtype) for dtype in (torch.float32, torch.bool, 
 class Layout:
     """Nests of `Spec`. Those of the agent's extras and state come from one call of `act`."""
 
-    def __init__(
-        self,
-        agent: Agent,
-        observation_space: AnySpace,
-        action_space: AnySpace,
-        device: torch.device,
-    ) -> None:
+    def __init__(self, agent: Agent, offer: Offer, device: torch.device) -> None:
         self._pin_memory = device.type == "cuda"
-        self.action = _specs_of(action_space)
-        self.step = Step(_specs_of(observation_space), self.action, _FLOAT, _BOOL, {})  # type: ignore[arg-type]
+        self.action = _specs_of(*flatten_actions(offer.action_space))
+        observation = _specs_of(*flatten_space(offer.observation_space, "observation"))
+        info = {leaf.name: _spec_of(leaf) for leaf in info_leaves(offer.info_shapes)}
+        self.step = Step(observation, self.action, _FLOAT, _BOOL, info)  # type: ignore[arg-type]
 
-        step = to_device(self._probe_step(observation_space), device)
+        step = to_device(self._probe_step(offer.observation_space), device)
         state = to_device(agent.initial_state(_PROBE_SIZE), device)
         self.state = _specs_after(state, (_PROBE_SIZE,), "initial_state")
         (_, _, extras), _ = agent.act(step, state)
@@ -110,11 +108,18 @@ def pack_by_env(state: Nest) -> bytes:
     return np.concatenate(buffers, axis=1).tobytes() if buffers else b""
 
 
-def _specs_of(space: AnySpace) -> Nest:
-    leaves, structure = flatten_space(space, "space")
-    return structure.unflatten(
-        Spec(leaf.shape, torch.from_numpy(np.empty(0, leaf.dtype)).dtype) for leaf in leaves
-    )
+def in_pool_order(step: Step) -> Nest:
+    """To the pool, as on the wire, `info` is more leaves of the observation."""
+    # optree sorts a dict to flatten it, but rebuilds it in the order that it had: the wire's.
+    return step.observation, list(step.info.values()), step.last_action, step.reward, step.first
+
+
+def _spec_of(leaf: Leaf) -> Spec:
+    return Spec(leaf.shape, torch.from_numpy(np.empty(0, leaf.dtype)).dtype)
+
+
+def _specs_of(leaves: list[Leaf], structure: optree.PyTreeSpec) -> Nest:
+    return structure.unflatten(map(_spec_of, leaves))
 
 
 def _specs_after(nest: Nest, leading: Sequence[int], name: str) -> Nest:

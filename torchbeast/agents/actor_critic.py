@@ -1,12 +1,11 @@
 """What the stock networks share: an optional LSTM, and the policy and value heads."""
 
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.data import Nest, Output, Step
-from torchbeast.agents.distributions import Categorical
+from torchbeast.agents.policy_head import PolicyHead, action_mask_of
 from torchbeast.agents.recurrence import unroll
 
 
@@ -16,19 +15,21 @@ class ActorCritic(Agent):
     Layer names and their order are those of the 2019 TorchBeast's checkpoints.
     """
 
-    action_space: spaces.Discrete
-
     def add_heads(self, num_features: int, lstm_size: int, lstm_layers: int = 1) -> None:
         self.core = None
         if self.config.use_lstm:
             self.core = nn.LSTM(num_features, lstm_size, lstm_layers)
             num_features = lstm_size
-        self.policy = nn.Linear(num_features, int(self.action_space.n))
+        self.policy = PolicyHead(num_features, self.action_space)
         self.baseline = nn.Linear(num_features, 1)
 
     def features(self, step: Step) -> Tensor:
         """Maps `step` [T, B, ...] to [T, B, num_features]."""
         raise NotImplementedError
+
+    def value_features(self, step: Step, hidden: Tensor) -> Tensor:
+        """What the value head reads, given what the policy's does. Both are [T, B, F]."""
+        return hidden
 
     def initial_state(self, batch_size: int) -> Nest:
         """(h, c), each [B, layers, hidden]; () without an LSTM."""
@@ -41,7 +42,8 @@ class ActorCritic(Agent):
         hidden = self.features(step)
         if self.core is not None:
             hidden, state = unroll(self._lstm_row, hidden, step.first, state, self.initial_state(1))
-        return Output(Categorical(self.policy(hidden)), self.baseline(hidden).squeeze(-1)), state
+        value = self.baseline(self.value_features(step, hidden)).squeeze(-1)
+        return Output(self.policy(hidden, action_mask_of(step)), value), state
 
     def _lstm_row(self, row: Tensor, state: Nest) -> tuple[Tensor, Nest]:
         assert self.core is not None

@@ -8,8 +8,9 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from torchbeast.agents.data import Nest, Output, Rollout, Step
+from torchbeast.agents.normalization import Normalizers
 from torchbeast.config import Config
-from torchbeast.learning.losses import impala_loss
+from torchbeast.learning.losses import appo_loss, clip_and_scale, impala_loss
 
 
 class Agent(nn.Module):
@@ -27,6 +28,14 @@ class Agent(nn.Module):
         self.observation_space = observation_space
         self.action_space = action_space
         self.config = config
+        self.normalizers = None
+        if config.normalize_observations or config.normalize_returns:
+            self.normalizers = Normalizers(
+                observation_space if config.normalize_observations else None,
+                config.discounting if config.normalize_returns else None,
+            )
+            if self.normalizers.observations:
+                self.register_forward_pre_hook(_normalize_step)
 
     def forward(self, step: Step, state: Nest) -> tuple[Output, Nest]:
         """Answers `step` [T, B, ...] from `state` [B, ...], and returns the state after it."""
@@ -48,7 +57,13 @@ class Agent(nn.Module):
     def loss(self, rollout: Rollout) -> tuple[Tensor, Mapping[str, Tensor | float]]:
         """Returns a scalar to minimise and metrics to log. May run many times on one rollout."""
         output, _ = self(rollout.steps, rollout.state)
-        return impala_loss(output, rollout, self.config)
+        loss = appo_loss if self.config.loss == "appo" else impala_loss
+        return loss(output, rollout, self.config, self.reward(rollout))
+
+    def reward(self, rollout: Rollout) -> Tensor:
+        """[T, B]: what the loss learns from. By default the env's, clipped, scaled, normalised."""
+        reward = clip_and_scale(rollout.steps.reward[1:], self.config)
+        return reward if self.normalizers is None else self.normalizers.reward(reward)
 
     def make_optimizer(self) -> torch.optim.Optimizer:
         config = self.config
@@ -64,3 +79,15 @@ class Agent(nn.Module):
             momentum=config.momentum,
             foreach=True,
         )
+
+
+def take_in(agent: Agent, rollout: Rollout) -> None:
+    """Shows the agent a fresh rollout. This is apart from `observe`, which users replace."""
+    if agent.normalizers is not None:
+        agent.normalizers.update(rollout, clip_and_scale(rollout.steps.reward[1:], agent.config))
+    agent.observe(rollout)
+
+
+def _normalize_step(agent: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    step, *rest = arguments
+    return step._replace(observation=agent.normalizers.observation(step.observation)), *rest

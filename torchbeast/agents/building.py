@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from gymnasium import Space, spaces
+from gymnasium import Space
+from torch import nn
 
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.inputs import ImageInput, is_image
@@ -36,12 +37,7 @@ def build_agent(
 
 
 def _stock_network(name: str, space: Space[Any]) -> type[Agent]:
-    if not isinstance(space, spaces.Box | spaces.Discrete):
-        raise UsageError(
-            f"The stock networks take a Box or Discrete observation, not a {type(space).__name__}. "
-            "Wrap the env in gymnasium.wrappers.FlattenObservation, or give your own --agent."
-        )
-    side = min((images := ImageInput(space)).height, images.width) if is_image(space) else 0
+    side = ImageInput(space).side if is_image(space) else 0
     fitting = {key: net for key, net in _IMAGE_NETWORKS.items() if side >= net.SMALLEST_SIDE}
     if name == "auto":
         return fitting.get("nature") or fitting.get("conv") or Mlp
@@ -50,6 +46,26 @@ def _stock_network(name: str, space: Space[Any]) -> type[Agent]:
     if name not in fitting:
         raise UsageError(
             f"--network {name} needs images with sides of {_IMAGE_NETWORKS[name].SMALLEST_SIDE} "
-            f"or more, but observations have shape {space.shape}. Use --network auto."
+            f"or more, but observations are {space}. Use --network auto."
         )
     return fitting[name]
+
+
+def warn_of_modes(agent: Agent) -> list[str]:
+    """Names the layers that act in one way, in eval mode, and learn in another."""
+    kinds = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._BatchNorm, nn.RReLU)
+
+    def differs(module: nn.Module) -> bool:
+        if isinstance(module, nn.RNNBase | nn.MultiheadAttention):
+            return module.dropout > 0
+        return isinstance(module, kinds) and getattr(module, "p", 1) > 0
+
+    layers = [
+        f"{name} ({type(module).__name__})"
+        for name, module in agent.named_modules()
+        if module.training and differs(module)
+    ]
+    return [
+        f"Acting runs in eval mode, so these layers give the learner other log-probabilities "
+        f"than the actor's: {', '.join(layers)}. Use LayerNorm, or call eval() on them."
+    ] * bool(layers)

@@ -21,7 +21,7 @@ class Step(NamedTuple):
     last_action: Nest  # The action that led here; zero after an invalid step.
     reward: Tensor  # Its result; zero after an invalid step.
     first: Tensor  # Whether the row opens an episode.
-    info: dict[str, Tensor]
+    info: dict[str, Tensor]  # For each of --info_keys: `key`, zero unless `_key` is true.
 
 
 class Output(NamedTuple):

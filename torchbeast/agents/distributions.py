@@ -1,9 +1,17 @@
 """Distributions over actions."""
 
+import math
+from collections.abc import Sequence
 from typing import Any, Protocol
 
+import optree
 import torch
 from torch import Tensor
+from torch.nn import functional
+
+# As good as minus infinity, but it gives no NaN, even in a row where every action is ruled out.
+_IMPOSSIBLE = -1e30
+_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 class Policy(Protocol):
@@ -22,18 +30,21 @@ class Policy(Protocol):
 class Categorical:
     """A distribution over indices, from `logits` [..., A]; minus infinity rules one out.
 
-    It agrees with `torch.distributions.Categorical` in far fewer operations, which is most of
-    what acting costs with a small network.
+    A row that rules all out, as a final observation's mask may, is uniform. Otherwise it agrees
+    with `torch.distributions.Categorical`, in far fewer operations, which is most of what acting
+    costs with a small network.
     """
 
     def __init__(self, logits: Tensor) -> None:
-        self.logits = logits.log_softmax(-1)
+        if logits.dtype != torch.float64:
+            logits = logits.float()
+        self.logits = logits.clamp(min=_IMPOSSIBLE).log_softmax(-1)
 
     def sample(self) -> Tensor:
         """Returns [...] int64."""
         # Inverts the cumulative distribution. Scaling by its end absorbs rounding, and a draw in
         # (0, 1] cannot land on an index of probability zero.
-        cumulative = self.logits.detach().float().exp().cumsum(-1)
+        cumulative = self.logits.detach().exp().cumsum(-1)
         total = cumulative[..., -1:]
         draw = torch.addcmul(total, total, torch.rand_like(total), value=-1)
         # Only NaN passes the end, and its log-probability then reports it.
@@ -48,5 +59,65 @@ class Categorical:
         return self.logits.gather(-1, value.unsqueeze(-1)).squeeze(-1)
 
     def entropy(self) -> Tensor:
-        finite = self.logits.clamp(min=torch.finfo(self.logits.dtype).min)
-        return -(finite.exp() * finite).sum(-1)
+        return -(self.logits.exp() * self.logits).sum(-1)
+
+
+class Normal:
+    """Independent Gaussians, one for each element of `mean`. `log_std` broadcasts to it."""
+
+    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
+        self.mode, self._log_std = mean, log_std
+
+    def sample(self) -> Tensor:
+        return torch.addcmul(self.mode, torch.randn_like(self.mode), self._log_std.exp()).detach()
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        distance = (value - self.mode) * (-self._log_std).exp()
+        return torch.addcmul(-_HALF_LOG_TWO_PI - self._log_std, distance, distance, value=-0.5)
+
+    def entropy(self) -> Tensor:
+        return (self._log_std + (0.5 + _HALF_LOG_TWO_PI)).expand_as(self.mode)
+
+
+def multi_categorical(logits: Tensor, counts: Sequence[int]) -> Categorical:
+    """Of batch shape [..., len(counts)], from `logits` [..., sum(counts)]."""
+    # Far below a ruled-out choice, so that a row with none allowed still avoids its padding.
+    parts = logits.clamp(min=_IMPOSSIBLE / 1e10).split(list(counts), -1)
+    padded = [functional.pad(p, (0, max(counts) - p.shape[-1]), value=-math.inf) for p in parts]
+    return Categorical(torch.stack(padded, -2))
+
+
+class Joint:
+    """Independent parts, each of batch shape [..., N], as one distribution over a nest."""
+
+    def __init__(
+        self,
+        parts: Sequence[Policy],
+        shapes: Sequence[tuple[int, ...]],
+        structure: optree.PyTreeSpec,
+    ) -> None:
+        """Part i gives leaf i of `structure`, of shape [..., *shapes[i]]."""
+        self._parts, self._shapes, self._structure = parts, shapes, structure
+
+    def sample(self) -> Any:
+        return self._as_nest([part.sample() for part in self._parts])
+
+    @property
+    def mode(self) -> Any:
+        return self._as_nest([part.mode for part in self._parts])
+
+    def log_prob(self, value: Any) -> Tensor:
+        leaves = zip(self._structure.flatten_up_to(value), self._shapes, strict=True)
+        flat = [leaf.flatten(-len(shape)) if shape else leaf[..., None] for leaf, shape in leaves]
+        return _total([part.log_prob(x) for part, x in zip(self._parts, flat, strict=True)])
+
+    def entropy(self) -> Tensor:
+        return _total([part.entropy() for part in self._parts])
+
+    def _as_nest(self, flat: Sequence[Tensor]) -> Any:
+        leaves = zip(flat, self._shapes, strict=True)
+        return self._structure.unflatten(x.reshape((*x.shape[:-1], *shape)) for x, shape in leaves)
+
+
+def _total(terms: Sequence[Tensor]) -> Tensor:
+    return (terms[0] if len(terms) == 1 else torch.cat(list(terms), -1)).sum(-1)

@@ -1,11 +1,14 @@
 """Turns observations into the float tensors that the stock networks take."""
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import Space, spaces
-from torch import Tensor
+from torch import Tensor, nn
+
+from torchbeast.envs.spaces import Leaf, choices_of
 
 
 def as_float(observation: Tensor, divisor: float) -> Tensor:
@@ -25,6 +28,31 @@ def is_image(space: Space[Any]) -> bool:
     return isinstance(space, spaces.Box) and len(space.shape) == 3
 
 
+class FlatInput(nn.Module):
+    """One leaf as a vector of `size`: choices are one-hot, and other values are flattened."""
+
+    offsets: Tensor | None
+
+    def __init__(self, leaf: Leaf, counts_from_zero: bool = False) -> None:
+        super().__init__()
+        self._divisor = divisor_of(leaf.space)
+        self._num_values = self.size = math.prod(leaf.shape)
+        offsets = None
+        if leaf.is_choice:
+            start, counts = (torch.tensor(part).flatten() for part in choices_of(leaf.space))
+            offsets = counts.cumsum(0) - counts - (0 if counts_from_zero else start)
+            self.size = int(counts.sum())
+        self.register_buffer("offsets", offsets, persistent=False)
+
+    def forward(self, values: Tensor) -> Tensor:
+        """Maps [T, B, ...] to float [T, B, size]."""
+        values = values.reshape(*values.shape[:2], self._num_values)
+        if self.offsets is None:
+            return as_float(values, self._divisor)
+        zeros = torch.zeros(*values.shape[:2], self.size, device=values.device)
+        return zeros.scatter_(-1, values + self.offsets, 1.0)
+
+
 class ImageInput:
     """Reads images whose channels come first or last: the smaller end is the channels."""
 
@@ -35,6 +63,7 @@ class ImageInput:
         self.channels, self.height, self.width = (
             (space.shape[2], *space.shape[:2]) if self._channels_last else space.shape
         )
+        self.side = min(self.height, self.width)
 
     def __call__(self, observation: Tensor) -> Tensor:
         """Maps [T, B, ...] to float [T * B, C, H, W]."""

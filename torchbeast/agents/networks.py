@@ -4,20 +4,24 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from gymnasium import Space, spaces
+from gymnasium import Space
 from torch import Tensor, nn
-from torch.nn import functional
 
-from torchbeast.agents.activations import fast_tanh
 from torchbeast.agents.actor_critic import ActorCritic, with_clipped_reward
 from torchbeast.agents.data import Step
-from torchbeast.agents.inputs import ImageInput, as_float, divisor_of
+from torchbeast.agents.encoder import SMALLEST_NATURE_SIDE, SMALLEST_SIDE, Encoder
+from torchbeast.agents.inputs import FlatInput, ImageInput
 from torchbeast.config import Config
+from torchbeast.envs.spaces import flatten_actions, has_box
 from torchbeast.errors import UsageError
 
 
 class Mlp(ActorCritic):
-    """Tanh layers, shared by both heads, on a flattened Box or a one-hot Discrete."""
+    """Tanh layers on the joined leaves of any observation. `auto` convolves images first.
+
+    The value has layers of its own if `separate_value`, which by default is if actions are
+    continuous and there is no LSTM.
+    """
 
     def __init__(
         self,
@@ -25,32 +29,29 @@ class Mlp(ActorCritic):
         action_space: Space[Any],
         config: Config,
         hidden_sizes: Sequence[int] = (64, 64),
+        separate_value: bool | None = None,
     ) -> None:
         super().__init__(observation_space, action_space, config)
-        if not isinstance(hidden_sizes, Sequence) or not all(
-            isinstance(size, int) and size > 0 for size in hidden_sizes
-        ):
-            raise UsageError("--agent_kwargs: hidden_sizes must be a list such as [64, 64].")
-        self._divisor = divisor_of(observation_space)
-        sizes = [spaces.flatdim(observation_space), *hidden_sizes]
-        self._num_inputs = sizes[0]
-        self.layers = nn.ModuleList(map(nn.Linear, sizes, hidden_sizes))
-        self.add_heads(sizes[-1], lstm_size=sizes[-1])
+        if separate_value and config.use_lstm:
+            raise UsageError("--use_lstm has one LSTM for both heads. Drop separate_value.")
+        if separate_value is None:
+            separate_value = has_box(action_space) and not config.use_lstm
+        arguments = observation_space, hidden_sizes, config.network != "mlp"
+        self.encoder = Encoder(*arguments)
+        self.value_encoder = Encoder(*arguments) if separate_value else None
+        self.add_heads(self.encoder.size, lstm_size=self.encoder.size)
 
     def features(self, step: Step) -> Tensor:
-        observation = step.observation
-        if isinstance(space := self.observation_space, spaces.Discrete):
-            observation = functional.one_hot(observation - int(space.start), self._num_inputs)
-        hidden = as_float(observation, self._divisor).reshape(*step.first.shape, self._num_inputs)
-        for layer in self.layers:
-            hidden = fast_tanh(layer(hidden))
-        return hidden
+        return self.encoder(step.observation)
+
+    def value_features(self, step: Step, hidden: Tensor) -> Tensor:
+        return hidden if self.value_encoder is None else self.value_encoder(step.observation)
 
 
 class SmallConv(ActorCritic):
     """One 3x3 convolution and a dense layer, as in MinAtar (Young and Tian 2019)."""
 
-    SMALLEST_SIDE = 3
+    SMALLEST_SIDE = SMALLEST_SIDE
 
     def __init__(
         self, observation_space: Space[Any], action_space: Space[Any], config: Config
@@ -69,7 +70,7 @@ class SmallConv(ActorCritic):
 class NatureCnn(ActorCritic):
     """The network of Mnih et al. 2015, with the last reward and action: monobeast's in 2019."""
 
-    SMALLEST_SIDE = 36
+    SMALLEST_SIDE = SMALLEST_NATURE_SIDE
 
     def __init__(
         self, observation_space: Space[Any], action_space: Space[Any], config: Config
@@ -81,7 +82,10 @@ class NatureCnn(ActorCritic):
         self.conv3 = nn.Conv2d(64, 64, 3)
         height, width = ((side - 28) // 8 for side in (self._images.height, self._images.width))
         self.fc = nn.Linear(64 * height * width, 512)
-        num_features = 512 + 1 + int(self.action_space.n)
+        leaves, self._action_structure = flatten_actions(action_space)
+        inputs = [FlatInput(leaf, counts_from_zero=True) for leaf in leaves]
+        self.last_action = nn.ModuleList(inputs)
+        num_features = 512 + 1 + sum(part.size for part in inputs)
         self.add_heads(num_features, lstm_size=num_features, lstm_layers=2)
 
     def features(self, step: Step) -> Tensor:
@@ -89,8 +93,10 @@ class NatureCnn(ActorCritic):
         for conv in (self.conv1, self.conv2, self.conv3):
             hidden = conv(hidden).relu_()
         features = with_clipped_reward(_dense(self.fc, hidden, step), step)
-        last_action = functional.one_hot(step.last_action, int(self.action_space.n))
-        return torch.cat([features, last_action.to(features.dtype)], -1)
+        leaves = zip(
+            self.last_action, self._action_structure.flatten_up_to(step.last_action), strict=True
+        )
+        return torch.cat([features, *(flatten(leaf) for flatten, leaf in leaves)], -1)
 
 
 class ImpalaResNet(ActorCritic):

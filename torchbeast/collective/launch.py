@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import pickle
 import signal
@@ -31,20 +32,23 @@ _ENVIRONMENT = {
 _CAUGHT_BY_TORCHRUN = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
-def launch(function: Callable[[str], T], count: int) -> T:
+def launch(function: Callable[[str], T], count: int, stop_seconds: float = 30) -> T:
     """Calls `function(rendezvous)` on each rank, and returns rank 0's result.
 
-    Raises the error that ended the ranks, or passes on the signal that did.
+    Raises the error that ended the ranks, or passes on the signal that did. A signal to this
+    process goes to the ranks, which are killed if they take over `stop_seconds` to end.
     """
     with tempfile.TemporaryDirectory(prefix="torchbeast-") as name:
         folder = Path(name)
         _write_orders(folder, function)
         try:
-            with _borrowed_process():
+            with _borrowed_process(stop_seconds):
                 _run_agent(folder, count)
             return launched.read_ending(folder, 0).value
         except SignalException as stop:
             cause: BaseException | int = stop.sigval
+            if not all((folder / str(rank)).exists() for rank in range(count)):
+                logging.getLogger(__name__).warning("Some ranks were killed before they ended.")
         except ChildFailedError as error:
             cause = _first_cause(folder, error.failures)
     if isinstance(cause, BaseException):
@@ -65,6 +69,8 @@ def _write_orders(folder: Path, function: Callable[[str], Any]) -> None:
 
 
 def _run_agent(folder: Path, count: int) -> None:
+    # nohup ignores SIGHUP, and the agent must not undo that.
+    caught = [n.name for n in _CAUGHT_BY_TORCHRUN if signal.getsignal(n) != signal.SIG_IGN]
     config = LaunchConfig(
         min_nodes=1,
         max_nodes=1,
@@ -75,6 +81,7 @@ def _run_agent(folder: Path, count: int) -> None:
         rdzv_endpoint=str(folder / "agent"),
         rdzv_configs={"store_type": "file"},
         local_addr="127.0.0.1",
+        signals_to_handle=",".join(caught),
         logs_specs=DefaultLogsSpecs(str(folder)),
     )
     # -P: a folder named torchbeast in the current one must not hide the installed package.
@@ -83,12 +90,13 @@ def _run_agent(folder: Path, count: int) -> None:
 
 
 @contextlib.contextmanager
-def _borrowed_process() -> Iterator[None]:
+def _borrowed_process(stop_seconds: float) -> Iterator[None]:
     """The agent takes a process for its own: it sets handlers and variables, and logs at length."""
     with contextlib.ExitStack() as undo:
         undo.callback(os.environ.update, dict(os.environ))
         undo.callback(os.environ.clear)
-        os.environ.update(_ENVIRONMENT | dict(os.environ))
+        patience = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(math.ceil(stop_seconds))}
+        os.environ.update(_ENVIRONMENT | patience | dict(os.environ))
         if threading.current_thread() is threading.main_thread():
             for number in _CAUGHT_BY_TORCHRUN:
                 undo.callback(signal.signal, number, signal.getsignal(number))

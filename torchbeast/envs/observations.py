@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 from torchbeast.envs.protocol import Array
-from torchbeast.envs.spaces import AnySpace, Leaf, flatten_space
+from torchbeast.envs.spaces import AnySpace, Leaf, choices_of, flatten_space
 from torchbeast.errors import EnvError
 
 
@@ -40,9 +39,11 @@ class ObservationFormat:
         for leaf, array in zip(self.leaves, arrays, strict=True):
             if leaf.dtype.kind == "f":
                 check_finite(leaf.name, array, env_indices)
-            elif isinstance(space := leaf.space, spaces.Discrete):
-                inside = (array >= space.start) & (array < space.start + space.n)
-                _check_all(inside, env_indices, f"{leaf.name} that is outside {space}")
+            elif leaf.is_choice:
+                start, counts = choices_of(leaf.space)
+                inside = (array >= start) & (array < start + counts)
+                if not inside.all():
+                    _check_all(inside, env_indices, f"{leaf.name} that is outside {leaf.space}")
 
 
 def check_finite(name: str, array: Array, env_indices: Array) -> None:

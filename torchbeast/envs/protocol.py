@@ -15,6 +15,9 @@ VERSION = 1
 MAX_MESSAGE_BYTES = 2**30
 MAX_ENVS_PER_GROUP = 2**16
 MAX_GROUPS_PER_SERVER = 1024
+MAX_INFO_KEYS = 256
+
+EPISODIC_LIFE = "episodic_life"  # A feature.
 
 EPISODES_EVENT = 1
 FINAL_OBSERVATIONS_EVENT = 2
@@ -38,29 +41,33 @@ def max_reply_size(observation: Sequence[Leaf], count: int) -> int:
 
 
 class Block(NamedTuple):
-    """The part of a reply that every step has, for N envs."""
+    """What N envs report at every step."""
 
     reward: Array  # [N]
     first: Array  # [N]
     terminated: Array  # [N]
     truncated: Array  # [N]
     observation: list[Array]  # [N, ...] for each leaf
+    info: list[Array]  # The same.
 
     def envs(self, part: slice) -> "Block":
-        *scalars, observation = self
-        return Block._make([*(a[part] for a in scalars), [leaf[part] for leaf in observation]])
+        nests = ([leaf[part] for leaf in leaves] for leaves in (self.observation, self.info))
+        return Block._make([*(array[part] for array in self[:4]), *nests])
 
 
 class ReplyWriter:
-    """Lays a reply out in `buffer`, so that envs write straight into the outgoing bytes."""
+    """Lays a reply out in `buffer`, so that envs write straight into the outgoing bytes.
+
+    Here an observation's leaves include those of the chosen `info` keys.
+    """
 
     def __init__(self, buffer: memoryview, observation: Sequence[Leaf], count: int) -> None:
         self._buffer = buffer
         self._observation = observation
         self._size = 0
-        reward = self._append(np.float32, count)
-        first, terminated, truncated = (self._append(np.bool_, count) for _ in range(3))
-        self.block = Block(reward, first, terminated, truncated, self._append_observations(count))
+        self.reward = self._append(np.float32, count)
+        self.first, self.terminated, self.truncated = (self._append(bool, count) for _ in range(3))
+        self.leaves = self._append_observations(count)
         self._block_size = self._size
 
     def clear_events(self) -> None:

@@ -12,6 +12,11 @@ from torchbeast.errors import UsageError
 
 AnySpace = Space[Any]
 
+# Protocol Buffers stop at 100 nested messages, and a Dict takes three.
+MAX_DEPTH = 30
+
+_FIXED_SIZE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
 
 class Leaf(NamedTuple):
     """One array of a nest, for one env."""
@@ -25,31 +30,55 @@ class Leaf(NamedTuple):
     def size_in_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def is_choice(self) -> bool:
+        return isinstance(self.space, spaces.Discrete | spaces.MultiDiscrete)
+
 
 def flatten_space(space: AnySpace, name: str) -> tuple[list[Leaf], optree.PyTreeSpec]:
     """Returns the leaves in wire order (dicts by sorted key), and how they nest."""
-    paths, leaf_spaces, structure = optree.tree_flatten_with_path(_as_nest(space))
-    names = [name + "".join(f"[{key!r}]" for key in path) for path in paths]
-    return list(map(_leaf, names, leaf_spaces)), structure
+    nest = _as_nest(space, name, 0)
+    leaves, structure = optree.tree_flatten(nest, is_leaf=lambda part: isinstance(part, Leaf))
+    if not leaves:
+        raise UsageError(f"The env's {name} space is empty. Give it at least one value.")
+    return leaves, structure
 
 
-def _as_nest(space: AnySpace) -> Any:
+def flatten_actions(space: AnySpace) -> tuple[list[Leaf], optree.PyTreeSpec]:
+    """As an agent gives them: choices are int64 and counted from 0, and all else is float32."""
+    leaves, structure = flatten_space(space, "action")
+    float32 = np.dtype(np.float32)
+    return [leaf if leaf.is_choice else leaf._replace(dtype=float32) for leaf in leaves], structure
+
+
+def has_box(action_space: AnySpace) -> bool:
+    return any(isinstance(leaf.space, spaces.Box) for leaf in flatten_actions(action_space)[0])
+
+
+def choices_of(space: AnySpace) -> tuple[Any, Any]:
+    """The first value and the number of values, of a Discrete or of each of a MultiDiscrete."""
+    assert isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+    counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    return np.asarray(space.start, np.int64), np.asarray(counts, np.int64)
+
+
+def _as_nest(space: AnySpace, name: str, depth: int) -> Any:
+    if depth > MAX_DEPTH:
+        raise UsageError(f"The env's {name} is nested over {MAX_DEPTH} deep. Flatten a part of it.")
     if isinstance(space, spaces.Dict):
-        return {key: _as_nest(part) for key, part in space.items()}
+        if others := [key for key in space if not isinstance(key, str)]:
+            raise UsageError(f"The env's {name} has the key {others[0]!r}. Make it a string.")
+        return {key: _as_nest(part, f"{name}[{key!r}]", depth + 1) for key, part in space.items()}
     if isinstance(space, spaces.Tuple):
-        return tuple(map(_as_nest, space))
-    return space
-
-
-def _leaf(name: str, space: AnySpace) -> Leaf:
-    if isinstance(space, spaces.Discrete):
-        return Leaf(name, space, (), np.dtype(np.int64))
-    if isinstance(space, spaces.Box):
-        return Leaf(name, space, space.shape, np.dtype(space.dtype))
-    raise UsageError(
-        f"The env's {name} is a {type(space).__name__} space, which is not supported. "
-        "Wrap the env to make it a Box or Discrete, as gymnasium.wrappers.FlattenObservation does."
-    )
+        return tuple(_as_nest(part, f"{name}[{at}]", depth + 1) for at, part in enumerate(space))
+    if not isinstance(space, _FIXED_SIZE):
+        wrapper = "TransformAction" if name.startswith("action") else "TransformObservation"
+        raise UsageError(
+            f"The env's {name} is a {type(space).__name__} space, which has no fixed size. Drop "
+            f"it, or pad it to a Box or a MultiDiscrete, with gymnasium.wrappers.{wrapper}."
+        )
+    leaf = Leaf(name, space, tuple(space.shape or ()), np.dtype(space.dtype))
+    return leaf._replace(dtype=np.dtype(np.int64)) if leaf.is_choice else leaf
 
 
 def space_to_wire(space: AnySpace) -> wire.Space:
@@ -60,6 +89,12 @@ def space_to_wire(space: AnySpace) -> wire.Space:
         return wire.Space(tuple=wire.Space.Tuple(spaces=map(space_to_wire, space)))
     if isinstance(space, spaces.Discrete):
         return wire.Space(discrete=wire.Space.Discrete(n=int(space.n), start=int(space.start)))
+    if isinstance(space, spaces.MultiDiscrete):
+        start, n = (values.ravel().tolist() for values in choices_of(space))
+        multi = wire.Space.MultiDiscrete(shape=space.shape, n=n, start=start)
+        return wire.Space(multi_discrete=multi)
+    if isinstance(space, spaces.MultiBinary):
+        return wire.Space(multi_binary=wire.Space.MultiBinary(shape=space.shape))
     assert isinstance(space, spaces.Box)
     low, high = space.low.tobytes(), space.high.tobytes()
     return wire.Space(
@@ -77,6 +112,13 @@ def space_from_wire(message: wire.Space) -> AnySpace:
         return spaces.Tuple(map(space_from_wire, message.tuple.spaces))
     if kind == "discrete":
         return spaces.Discrete(message.discrete.n, start=message.discrete.start)
+    if kind == "multi_discrete":
+        multi = message.multi_discrete
+        n, start = (np.reshape(list(part), multi.shape) for part in (multi.n, multi.start))
+        return spaces.MultiDiscrete(n, start=start)
+    if kind == "multi_binary":
+        shape = list(message.multi_binary.shape)
+        return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
     if kind == "box":
         box = message.box
         low, high = (np.frombuffer(b, box.dtype).reshape(box.shape) for b in (box.low, box.high))

@@ -1,25 +1,37 @@
 """Steps some of a group's envs into their part of the reply, whatever their autoreset mode."""
 
+import copy
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
+from torchbeast.envs.actions import ActionFormat
 from torchbeast.envs.faults import ENV_EXCEPTIONS, env_raised
+from torchbeast.envs.infos import Info, InfoFormat, info_of_one
 from torchbeast.envs.observations import ObservationFormat
 from torchbeast.envs.protocol import Array, Block
 
 
-class Stepper(Protocol):
-    def reset(self, seeds: Sequence[int]) -> None:
-        """Writes the first observations."""
+class Final(NamedTuple):
+    """The end of an episode whose env was reset in the same step."""
 
-    def step(self, actions: Array) -> list[Any]:
-        """Writes the whole block. Returns the final observations of envs that also reset."""
+    observation: Any
+    info: Info
+
+
+class Stepper(Protocol):
+    def reset(
+        self, seeds: Sequence[int], arrays: Sequence[Array], keys: Sequence[str]
+    ) -> list[Info]:
+        """Writes the first observations into `arrays`, and returns `keys` of each env's info."""
+
+    def step(self, actions: Sequence[Array], block: Block, infos: InfoFormat) -> list[Final]:
+        """Writes the whole block, which must be the one of the last step."""
 
 
 class SingleEnvs:
@@ -30,41 +42,49 @@ class SingleEnvs:
         envs: Sequence[gymnasium.Env[Any, Any]],
         env_indices: Sequence[int],
         observations: ObservationFormat,
-        block: Block,
+        actions: ActionFormat,
     ) -> None:
         self._envs, limits = zip(*map(_unwrap_time_limit, envs), strict=True)
         self._limits, self._elapsed = np.array(limits), np.zeros(len(envs))
         self._env_indices = env_indices
         self._observations = observations
-        self._block = block
+        self._actions = actions
 
-    def reset(self, seeds: Sequence[int]) -> None:
+    def reset(
+        self, seeds: Sequence[int], arrays: Sequence[Array], keys: Sequence[str]
+    ) -> list[Info]:
+        infos: list[Info] = []
         for position, (env, seed) in enumerate(zip(self._envs, seeds, strict=True)):
             try:
-                observation, _ = env.reset(seed=seed)
-                self._observations.write(observation, self._block.observation, position)
+                observation, info = env.reset(seed=seed)
+                self._observations.write(observation, arrays, position)
+                infos.append({key: copy.copy(info[key]) for key in keys if key in info})
             except ENV_EXCEPTIONS as error:
                 raise env_raised(error, [self._env_indices[position]], "reset") from error
+        return infos
 
-    def step(self, actions: Array) -> list[Any]:
-        reward, first, terminated, truncated, arrays = self._block
+    def step(self, actions: Sequence[Array], block: Block, infos: InfoFormat) -> list[Final]:
+        reward, first, terminated, truncated, arrays, info_arrays = block
         np.logical_or(terminated, truncated, out=first)
         reward[:] = terminated[:] = truncated[:] = 0
         # This loop is the whole cost of a cheap env, so the usual case is written out in it.
         write, (shape, dtype), array = self._observations.write, self._observations.plain, arrays[0]
-        work = zip(range(len(first)), self._envs, actions, first.tolist(), strict=True)
+        each_action = self._actions.for_each_env(actions)
+        work = zip(range(len(first)), self._envs, each_action, first.tolist(), strict=True)
         try:
             for at, env, action, has_ended in work:
                 if has_ended:
-                    seen, _ = env.reset()
+                    seen, info = env.reset()
                 else:
-                    seen, reward[at], is_terminated, is_truncated, _ = env.step(action)
+                    seen, reward[at], is_terminated, is_truncated, info = env.step(action)
                     if is_terminated or is_truncated:
                         terminated[at], truncated[at] = is_terminated, is_truncated
                 if type(seen) is np.ndarray and seen.dtype is dtype and seen.shape == shape:
                     array[at] = seen
                 else:
                     write(seen, arrays, at)
+                if info_arrays:
+                    infos.write(info, info_arrays, at)
         except ENV_EXCEPTIONS as error:
             method = "reset" if has_ended else "step"
             raise env_raised(error, [self._env_indices[at]], method) from error
@@ -74,11 +94,11 @@ class SingleEnvs:
         return []
 
 
-def _unwrap_time_limit(env: gymnasium.Env[Any, Any]) -> tuple[gymnasium.Env[Any, Any], float]:
+def _unwrap_time_limit(env: Any) -> tuple[gymnasium.Env[Any, Any], float]:
     """Takes off what `gymnasium.make` puts outermost, whose work a group does for all at once."""
     limit = math.inf
     if type(env) is TimeLimit:
-        env, limit = env.env, env._max_episode_steps
+        limit, env = env._max_episode_steps, env.env
     return (env.env if type(env) is OrderEnforcing else env), limit
 
 
@@ -90,27 +110,36 @@ class NativeVectorEnv:
         env: VectorEnv[Any, Any, Any],
         env_indices: Sequence[int],
         observations: ObservationFormat,
-        block: Block,
+        actions: ActionFormat,
     ) -> None:
         self._env = env
         self._env_indices = env_indices
         self._observations = observations
-        self._block = block
+        self._actions = actions
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
 
-    def reset(self, seeds: Sequence[int]) -> None:
+    def reset(
+        self, seeds: Sequence[int], arrays: Sequence[Array], keys: Sequence[str]
+    ) -> list[Info]:
         # One integer is the only seed that every vector env takes.
         takes_list = isinstance(self._env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
-        self._reset(seed=list(seeds) if takes_list else seeds[0])
+        seed: Any = list(seeds) if takes_list else seeds[0]
+        try:
+            observations, info = self._env.reset(seed=seed)
+            self._observations.write_batch(observations, arrays)
+            return [info_of_one(info, position, keys) for position in range(len(seeds))]
+        except ENV_EXCEPTIONS as error:
+            raise env_raised(error, self._env_indices, "reset") from error
 
-    def step(self, actions: Array) -> list[Any]:
-        reward, first, terminated, truncated, arrays = self._block
+    def step(self, actions: Sequence[Array], block: Block, infos: InfoFormat) -> list[Final]:
+        reward, first, terminated, truncated, arrays, info_arrays = block
         np.logical_or(terminated, truncated, out=first)
         try:
-            observations, *scalars, info = self._env.step(actions)
+            observations, *scalars, info = self._env.step(self._actions.for_vector_env(actions))
             for array, values in zip((reward, terminated, truncated), scalars, strict=True):
                 array[:] = np.reshape(values, array.shape)
             self._observations.write_batch(observations, arrays)
+            infos.write_batch(info, info_arrays)
             if self._mode is AutoresetMode.NEXT_STEP:
                 if "final_obs" in info:
                     raise ValueError(
@@ -118,20 +147,32 @@ class NativeVectorEnv:
                         "not say so. Set it to AutoresetMode.SAME_STEP."
                     )
                 return []
-            ended = np.flatnonzero(np.logical_or(terminated, truncated, out=first))
+            ended = np.flatnonzero(np.logical_or(terminated, truncated, out=first)).tolist()
             if self._mode is AutoresetMode.SAME_STEP:
-                return [info["final_obs"][position] for position in ended]
+                # ale-py has no final_info: its `info` is that of the end.
+                last = info.get("final_info", info)
+                return [
+                    Final(info["final_obs"][at], info_of_one(last, at, infos.keys)) for at in ended
+                ]
         except ENV_EXCEPTIONS as error:
             raise env_raised(error, self._env_indices, "step") from error
 
-        finals = [self._observations.read(arrays, position) for position in ended.tolist()]
+        finals = [
+            Final(
+                self._observations.read(arrays, at),
+                copy.deepcopy(info_of_one(info, at, infos.keys)),
+            )
+            for at in ended
+        ]
         if finals:
-            self._reset(options={"reset_mask": first.copy()})
+            self._reset_some(ended, block, infos)
         return finals
 
-    def _reset(self, **arguments: Any) -> None:
+    def _reset_some(self, ended: list[int], block: Block, infos: InfoFormat) -> None:
         try:
-            observations, _ = self._env.reset(**arguments)
-            self._observations.write_batch(observations, self._block.observation)
+            observations, info = self._env.reset(options={"reset_mask": block.first.copy()})
+            self._observations.write_batch(observations, block.observation)
+            for position in ended:
+                infos.write(info_of_one(info, position, infos.keys), block.info, position)
         except ENV_EXCEPTIONS as error:
             raise env_raised(error, self._env_indices, "reset") from error

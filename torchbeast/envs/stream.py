@@ -22,8 +22,8 @@ def serve_group(
     try:
         hello = _check_hello(next(requests, wire.Request()))
         slot = _take_slot(hello, slots)
-        with closing(Group(factory, hello.env_indices, hello.seeds)) as group:
-            first_reply = group.reset(slot.map(group) if slot else _private_buffer(group))
+        with closing(Group(factory, hello)) as group:
+            first_reply = group.first_reply(slot.map(group) if slot else _private_buffer(group))
             yield _welcome(group)
             if slot:
                 slot.serve(group, first_reply)
@@ -50,6 +50,8 @@ def _check_hello(request: wire.Request) -> wire.Hello:
         )
     if len(hello.seeds) != len(hello.env_indices):
         raise UsageError("A hello must give one seed for each env.")
+    if len(hello.info_keys) > protocol.MAX_INFO_KEYS:
+        raise UsageError(f"--info_keys takes at most {protocol.MAX_INFO_KEYS} keys.")
     return hello
 
 
@@ -75,5 +77,7 @@ def _welcome(group: Group) -> wire.Reply:
         version=protocol.VERSION,
         observation_space=space_to_wire(group.observation_space),
         action_space=space_to_wire(group.action_space),
+        features=[protocol.EPISODIC_LIFE] * group.ends_at_lost_lives,
+        info_shapes=[wire.Shape(sizes=shape) for _, shape in group.info_shapes],
     )
     return wire.Reply(welcome=welcome)

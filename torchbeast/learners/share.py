@@ -26,6 +26,11 @@ def share_at(place: Place, config: Config) -> Share:
             raise UsageError(
                 f"--{name} is a total over the learners, so it must be at least {place.size}."
             )
+    if config.batch_size < config.minibatches * place.size:
+        raise UsageError(
+            f"--batch_size must be at least {config.minibatches * place.size}, so that each "
+            f"learner has a column for each of {config.minibatches} --minibatches."
+        )
     env_ids, batch, queue = (
         share_of(total, place.rank, place.size)
         for total in (config.num_actors, config.batch_size, config.max_learner_queue_size or 0)
@@ -36,4 +41,6 @@ def share_at(place: Place, config: Config) -> Share:
             "so that each learner has an env on each of its servers."
         )
     cores = max(1, count_cores() // place.local_size)
-    return Share(env_ids, len(batch), max(len(batch), len(queue)), cores)
+    # Taking turns, acting stops at a full batch by itself, and no group may be held back.
+    queue_limit = len(batch) + len(env_ids) if config.deterministic else max(len(batch), len(queue))
+    return Share(env_ids, len(batch), queue_limit, cores)

@@ -34,12 +34,23 @@ class Updater:
         hosts: Sequence[str],
         progress: Progress,
     ) -> None:
-        self._agent = agent
+        self.agent = agent
         self._max_grad_norm = config.grad_norm_clipping
         self.strategy = _make_strategy(agent, config, channel, hosts, progress)
         self._optimizer = self.strategy.optimizer
         self._factor = lambda _updates: max(0.0, 1.0 - progress.share_done())
         self._scheduler = torch.optim.lr_scheduler.LambdaLR(self._optimizer, self._factor)
+
+    def warnings(self) -> list[str]:
+        if not isinstance(self.strategy, SummedGradients):
+            return []
+        synced = {p for group in self._optimizer.param_groups for p in group["params"]}
+        names = [n for n, p in self.agent.named_parameters() if p.requires_grad and p not in synced]
+        return [
+            f"make_optimizer leaves out {name}, so its gradient is not synced. If you train it "
+            "yourself, sum the gradient with torchbeast.collective.world().all_reduce."
+            for name in names[:1]
+        ]
 
     def update(self, rollout: "Rollout") -> tuple[dict[str, float], bool]:
         """Returns the metrics of this learner's loss, and whether the weights were changed."""
@@ -61,7 +72,7 @@ class Updater:
     def state_dict(self) -> dict[str, Any]:
         """The same from any strategy. Unless that one `is_replicated`, all ranks must call it."""
         return {
-            "model_state_dict": self._agent.state_dict(),
+            "model_state_dict": self.agent.state_dict(),
             "optimizer_state_dict": self.strategy.optimizer_state(),
             "scheduler_state_dict": self._scheduler.state_dict(),
         }
@@ -76,7 +87,7 @@ class Updater:
 
     def _loss(self, rollout: "Rollout") -> tuple[torch.Tensor, Mapping[str, Any]]:
         try:
-            return self._agent.loss(rollout)
+            return self.agent.loss(rollout)
         except Exception as error:
             error.add_note("This was raised in the learner, by the agent's loss.")
             raise

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 
-@torch.no_grad()
 def vtrace(
     log_rho: Tensor,
     reward: Tensor,
@@ -14,6 +13,7 @@ def vtrace(
     *,
     rho_bar: float = 1.0,
     c_bar: float = 1.0,
+    trace_lambda: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     """Returns the value targets and the policy-gradient advantages, each [T, B], without gradients.
 
@@ -26,7 +26,26 @@ def vtrace(
             and the trace stops there.
         rho_bar: where the importance weight of errors and advantages is clipped.
         c_bar: where that of the trace is clipped.
+        trace_lambda: shortens the trace of targets and advantages, as in TD(lambda).
     """
+    target, error, rho = vtrace_errors(
+        log_rho, reward, discount, value, valid, rho_bar, c_bar, trace_lambda
+    )
+    return target, rho * error
+
+
+@torch.no_grad()
+def vtrace_errors(
+    log_rho: Tensor,
+    reward: Tensor,
+    discount: Tensor,
+    value: Tensor,
+    valid: Tensor | None,
+    rho_bar: float,
+    c_bar: float,
+    trace_lambda: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As `vtrace`, but with each advantage apart from its weight: targets, errors and weights."""
     per_step = [log_rho, reward, discount] + ([] if valid is None else [valid])
     if any(tensor.shape != value[1:].shape for tensor in per_step):
         raise ValueError(
@@ -38,10 +57,11 @@ def vtrace(
         ratio = ratio.where(valid, 0.0)
     rho = ratio.clamp(max=rho_bar)
     error = torch.addcmul(reward, discount, value[1:]) - value[:-1]
+    discount = discount * trace_lambda
     correction = _sum_backwards(rho * error, discount * ratio.clamp(max=c_bar))
     # The advantage bootstraps from the next target, which is the next value plus its correction.
     error[:-1].addcmul_(discount[:-1], correction[1:])
-    return value[:-1] + correction, rho * error
+    return value[:-1] + correction, error, rho
 
 
 def _sum_backwards(term: Tensor, decay: Tensor) -> Tensor:

@@ -32,6 +32,8 @@ class _Report:
     max_lag: int = 0
     queued_columns: int = 0
     dropped_columns: int = 0
+    updates: int = 0  # This and the next are since the start of the run.
+    skipped_updates: int = 0
     values: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # A sum and a count.
 
 
@@ -70,12 +72,17 @@ class Metrics:
         if taken := self._reserved.intersection(values):
             raise UsageError(f"The log has its own column {min(taken)}. Name yours otherwise.")
         for name, value in values.items():
-            total, count = self._report.values.get(name, (0.0, 0))
-            self._report.values[name] = [total + float(value), count + 1]
+            self.add_sum(name, float(value), 1)
+
+    def add_sum(self, name: str, total: float, count: int) -> None:
+        so_far = self._report.values.setdefault(name, [0.0, 0])
+        so_far[0] += total
+        so_far[1] += count
 
     def take_report(self) -> dict[str, Any]:
         """As JSON data, for `merge`."""
-        report = vars(self._report) | {"seconds": self.seconds_since_row}
+        counts = {"updates": self.updates, "skipped_updates": self.skipped_updates}
+        report = vars(self._report) | counts | {"seconds": self.seconds_since_row}
         self._report, self._reported_at = _Report(), time.monotonic()
         return report
 
@@ -116,8 +123,9 @@ class Metrics:
             "mean_episode_length": _ratio(total("length_sum"), len(returns)),
             "mean_return_100": _ratio(sum(self._recent_returns), len(self._recent_returns)),
             "total_episodes": self.episodes,
-            "updates": self.updates,
-            "skipped_updates": self.skipped_updates,
+            # Under --sync_every, each learner skips on its own.
+            "updates": reports[0].updates,
+            "skipped_updates": max(report.skipped_updates for report in reports),
             "steps_per_second": _ratio(total("steps"), reports[0].seconds),
             "mean_policy_lag": _ratio(total("lag_sum"), sum(len(r.returns) for r in reports)),
             "max_policy_lag": max(report.max_lag for report in reports),
@@ -131,8 +139,10 @@ def _merge_values(reports: Sequence[_Report]) -> dict[str, float]:
     for name in dict.fromkeys(name for report in reports for name in report.values):
         sums, counts = zip(*(r.values[name] for r in reports if name in r.values), strict=True)
         # A loss is a sum over the batch, of which each learner has a part.
-        is_summed = name.endswith("_loss")
-        merged[name] = sum(map(_ratio, sums, counts)) if is_summed else sum(sums) / sum(counts)
+        is_summed = name.endswith("_loss") and not name.startswith("info/")
+        merged[name] = (
+            sum(map(_ratio, sums, counts)) if is_summed else _ratio(sum(sums), sum(counts))
+        )
     return merged
 
 

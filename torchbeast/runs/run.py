@@ -2,21 +2,22 @@
 
 import logging
 import math
+import statistics
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torchbeast._core import RolloutSummary
+from torchbeast.agents.agent import take_in
+from torchbeast.agents.data import Rollout
 from torchbeast.collective.group import Group, gather_json
 from torchbeast.config import Config
 from torchbeast.errors import UsageError
+from torchbeast.learning.minibatches import minibatches
 from torchbeast.learning.update import Updater
 from torchbeast.runs.consensus import ROW_SECONDS, Consensus
 from torchbeast.runs.metrics import Metrics
 from torchbeast.runs.record import Record
-
-if TYPE_CHECKING:
-    from torchbeast.agents.data import Rollout
 
 MAX_SKIPS_IN_A_ROW = 100
 
@@ -49,11 +50,26 @@ class Run:
         """One of several must go on to the next sync, where the others hear of its signal."""
         return self._learners.size == 1 and self._consensus.has_own_signal
 
-    def count_rollout(self, summary: RolloutSummary) -> None:
+    def take_in(self, rollout: Rollout, summary: RolloutSummary) -> None:
         self.metrics.add_rollout(summary)
         self._owes_sync = True
+        info = rollout.steps.info
+        for key in self.config.info_keys:
+            # Row 0 was counted as the last row of an earlier rollout.
+            if info[key].dim() == 2:
+                total, count = info[key][1:].double().sum(), info[f"_{key}"][1:].sum()
+                self.metrics.add_sum(f"info/{key}", float(total), int(count))
+        take_in(self._updater.agent, rollout)
 
-    def update(self, rollout: "Rollout") -> dict[str, float]:
+    def update(self, rollout: Rollout) -> dict[str, float]:
+        parts = minibatches(rollout, self.config.epochs, self.config.minibatches)
+        steps = list(map(self._step, parts))
+        if len(steps) == 1:
+            return steps[0]
+        names = dict.fromkeys(name for values in steps for name in values)
+        return {name: statistics.mean(s[name] for s in steps if name in s) for name in names}
+
+    def _step(self, rollout: Rollout) -> dict[str, float]:
         values, is_applied = self._updater.update(rollout)
         self._owes_sync = False
         if is_applied:
@@ -69,17 +85,15 @@ class Run:
         """Writes the row and the checkpoint that are due. Returns whether the run goes on."""
         consensus, strategy = self._consensus, self._updater.strategy
         if self._owes_sync or self.may_stop_waiting():
-            strategy.sync()
+            strategy.skip_step()
             self._owes_sync = False
         if consensus.is_over:
             return False
-        if is_save_due := consensus.is_save_due:
-            strategy.sync()  # Under --sync_every, the weights may have parted since the last.
         if consensus.is_row_due:
             self._write_row(self._learners)
-        if is_save_due:
+        if consensus.is_save_due:
             self._save()
-        return not consensus.is_over
+        return True
 
     def close(self, is_failing: bool) -> None:
         """A rank that fails must not talk: the others are elsewhere, or gone."""
@@ -103,9 +117,10 @@ class Run:
                     self._record.close(self.metrics, self.last_row, is_saved, is_good)
 
     def _leave_together(self) -> None:
-        self.keep_up()
+        # If this rank alone broke out of its loop, it must do what the others do until they hear.
         self._consensus.leave()
-        # If this rank alone broke out of its loop, these syncs answer the others' last updates.
+        if self.keep_up() and (normalizers := self._updater.agent.normalizers) is not None:
+            normalizers.update_with_nothing()
         while not self._consensus.are_all_leaving:
             self._updater.strategy.sync()
 
@@ -117,6 +132,12 @@ class Run:
         self._consensus.is_row_due = False
         report = self.metrics.take_report()
         if row := self.metrics.merge(gather_json(learners, report) if learners else [report]):
+            if row["skipped_updates"] and not self.last_row.get("skipped_updates"):
+                self.say(
+                    "A gradient was NaN or infinite, so its update was skipped. "
+                    "The log's skipped_updates counts them.",
+                    logging.WARNING,
+                )
             self.last_row = self._record.write_row(row) if self._record else row
 
     def _save(self) -> bool:
@@ -130,12 +151,6 @@ class Run:
         return True
 
     def _count_skip(self) -> None:
-        if self.metrics.skipped_updates == 0:
-            self.say(
-                "A gradient was NaN or infinite, so its update was skipped. "
-                "The log's skipped_updates counts them.",
-                logging.WARNING,
-            )
         self.metrics.skipped_updates += 1
         self._skips_in_a_row += 1
         if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:

@@ -9,7 +9,9 @@ from typing import Any
 class StopSignals:
     """Holds back the first signal until `release`. A second one acts at once, as it would have."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_launched: bool) -> None:
+        # A launcher passes on the SIGTERM that a whole job gets, so a rank may get it twice.
+        self._holds_every_sigterm = is_launched
         self.received: signal.Signals | None = None
         self._earlier: dict[signal.Signals, Any] = {}
 
@@ -31,8 +33,10 @@ class StopSignals:
             signal.raise_signal(self.received)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
-        self.received = signal.Signals(number)
-        self._restore()
+        self.adopt(signal.Signals(number))
+        for held, handler in self._earlier.items():
+            if not (held == signal.SIGTERM and self._holds_every_sigterm):
+                signal.signal(held, handler)
 
     def _restore(self) -> None:
         while self._earlier:

@@ -44,9 +44,11 @@ class Loan {
 class BorrowingPool : private Loan, public ActorPool {
  public:
   BorrowingPool(std::shared_ptr<RolloutStore> store, size_t capacity, const Buffers& steps,
-                const Buffers& state, const Buffers& answers, const Buffers& next_state)
+                const Buffers& state, const Buffers& answers, const Buffers& next_state,
+                bool lockstep)
       : ActorPool(std::move(store),
-                  {capacity, borrow(steps), borrow(state), borrow(answers), borrow(next_state)}) {}
+                  {capacity, borrow(steps), borrow(state), borrow(answers), borrow(next_state)},
+                  lockstep) {}
 };
 
 std::vector<double> episode_returns(const RolloutSummary& summary) {
@@ -112,9 +114,9 @@ void bind_pool(py::module_& module) {
   bind_store(module);
   py::class_<BorrowingPool>(module, "ActorPool", py::multiple_inheritance())
       .def(py::init<std::shared_ptr<RolloutStore>, size_t, const Buffers&, const Buffers&,
-                    const Buffers&, const Buffers&>(),
+                    const Buffers&, const Buffers&, bool>(),
            py::arg("store").none(false), py::kw_only(), py::arg("capacity"), py::arg("steps"),
-           py::arg("state"), py::arg("answers"), py::arg("next_state"))
+           py::arg("state"), py::arg("answers"), py::arg("next_state"), py::arg("lockstep"))
       .def(
           "add_group",
           [](BorrowingPool& pool, std::string name, std::shared_ptr<Link> link,

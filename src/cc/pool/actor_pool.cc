@@ -17,8 +17,8 @@ constexpr double kLongestPollSeconds = 3600;
 
 }  // namespace
 
-ActorPool::ActorPool(std::shared_ptr<RolloutStore> store, BatchArrays batch)
-    : store_(std::move(store)), batch_(std::move(batch)) {
+ActorPool::ActorPool(std::shared_ptr<RolloutStore> store, BatchArrays batch, bool lockstep)
+    : store_(std::move(store)), batch_(std::move(batch)), lockstep_(lockstep) {
   const RowLayout& layout = store_->layout();
   check_arrays(layout.step, batch_.steps, batch_.capacity);
   check_arrays(layout.state, batch_.state, batch_.capacity);
@@ -131,6 +131,11 @@ void ActorPool::receive_replies(bool may_block) {
 }
 
 void ActorPool::fill_batch() {
+  if (lockstep_) {
+    if (ready_.size() < groups_.size()) return;
+    std::transform(groups_.begin(), groups_.end(), ready_.begin(),
+                   [](const auto& group) { return group.get(); });
+  }
   for (auto next = ready_.begin(); next != ready_.end();) {
     Group* group = *next;
     const size_t rows = group->waiting_rows();

@@ -20,8 +20,10 @@ namespace torchbeast {
 // thread-safe and never block.
 class ActorPool {
  public:
-  // The memory behind `batch` must outlive the pool.
-  ActorPool(std::shared_ptr<RolloutStore> store, BatchArrays batch);
+  // The memory behind `batch` must outlive the pool. In `lockstep`, a batch waits
+  // for all groups and holds them in the order that they joined, so that it does
+  // not depend on their speeds.
+  ActorPool(std::shared_ptr<RolloutStore> store, BatchArrays batch, bool lockstep = false);
 
   // Both take effect in next_batch(). A group that leaves has its link closed
   // and loses its unfinished columns.
@@ -53,6 +55,7 @@ class ActorPool {
 
   const std::shared_ptr<RolloutStore> store_;
   const BatchArrays batch_;
+  const bool lockstep_;
   Waker requests_;
 
   // Used only by the acting thread.

@@ -33,10 +33,13 @@ class LocalSteps(Strategy):
     def step(self, compute_loss: ComputeLoss, max_norm: float) -> Outcome:
         # Scaled to the size of the sum, for which the clipping and the optimiser were set.
         outcome = self._step_here(compute_loss, max_norm, scale=self._num_ranks)
+        self.skip_step()
+        return outcome
+
+    def skip_step(self) -> None:
         self._steps_since_sync += 1
         if self._steps_since_sync == self._period:
             self.sync()
-        return outcome
 
     @torch.no_grad()
     def sync(self) -> None:

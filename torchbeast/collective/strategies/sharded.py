@@ -1,5 +1,6 @@
 """FSDP2: gradients and optimiser state are divided within a host, and replicated across hosts."""
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import optree
 import torch
 from torch import Tensor, nn
+from torch.distributed import DistError
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
@@ -117,7 +119,9 @@ class Sharded(Strategy):
         def compute() -> Tensor:
             results.append(compute_loss())
             # FSDP2 averages, and gloo refuses its other divide factors.
-            return results[0][0] * self._channel.size
+            scaled = results[0][0] * self._channel.size
+            # Even a constant must lead backward to a parameter, or this rank would send nothing.
+            return scaled if scaled.requires_grad else scaled + self._wholes[0][:0].sum()
 
         scaled_loss = self._root(compute)
         hooks = []
@@ -125,10 +129,17 @@ class Sharded(Strategy):
             # FSDP2 sends the gradients that are there, so all ranks must have them all.
             whole.grad = torch.zeros_like(whole)
             hooks.append(whole.register_hook(lambda _, at=position: is_used.__setitem__(at, True)))
-        scaled_loss.backward()
+        try:
+            scaled_loss.backward()
+        except RuntimeError as error:
+            # gloo's errors have no type of their own, but they name its source files.
+            is_backends = isinstance(error, DistError) or "gloo" in str(error)
+            with self._channel.failures() if is_backends else contextlib.nullcontext():
+                raise
         for hook in hooks:
             hook.remove()
-        return *results[0], is_used
+        loss, extra = results[0]
+        return loss, extra, [used and loss.requires_grad for used in is_used]
 
     def _settle(self, square: Tensor, is_used: list[bool]) -> list[int]:
         counts = self._tally.local()

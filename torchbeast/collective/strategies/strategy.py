@@ -51,6 +51,10 @@ class Strategy:
         """Settles the tally, and the weights if they differ, without a step."""
         self._tally.settle(self._tally.local())
 
+    def skip_step(self) -> None:
+        """Syncs if a step would have."""
+        self.sync()
+
     def optimizer_state(self) -> dict[str, Any]:
         """The `state_dict` that the optimiser would have in a process that is alone."""
         return self.optimizer.state_dict()

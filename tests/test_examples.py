@@ -1,0 +1,55 @@
+"""Each example trains as it stands, alone and with two learners."""
+
+import ast
+
+import pytest
+from support.checks import read_log
+from support.commands import DEADLINE, TESTS, run
+from support.ranks import under_torchrun
+
+import torchbeast
+
+EXAMPLES = TESTS.parent / "examples"
+# The return that each must reach at some time. Random play gets 0.2, 0, 0 and 22.
+RETURNS = {"custom_env_and_network": 0.8, "rnd": 0.5, "episodic_bonus": 0.5, "replay": 100}
+
+
+def best_return(run_dir):
+    rows = read_log(run_dir.with_name("latest"))
+    return max(float(row["mean_return_100"]) for row in rows if row["total_episodes"] != "0")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RETURNS)
+def test_an_example_learns(name, run_dir):
+    result = run("python", EXAMPLES / f"{name}.py")
+    assert result.returncode == 0, result.stderr
+    assert best_return(run_dir) > RETURNS[name]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RETURNS)
+def test_an_example_learns_with_two_learners(name, run_dir, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with under_torchrun("--nproc-per-node", 2, EXAMPLES / f"{name}.py") as job:
+        _, messages = job.communicate(timeout=2 * DEADLINE)
+    assert job.returncode == 0, messages
+    assert "learners 2" in messages
+    assert best_return(run_dir) > RETURNS[name]
+
+
+@pytest.mark.slow
+def test_the_stock_agent_never_opens_the_lock(run_dir):
+    assert run("python", EXAMPLES / "rnd.py", "--stock").returncode == 0
+    assert best_return(run_dir) < 0.05
+
+
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
+def test_an_example_uses_only_public_names(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.module.startswith("torchbeast")
+        if isinstance(node, ast.Attribute):
+            assert not node.attr.startswith("_") or node.attr in ("__init__", "_replace")
+            if getattr(node.value, "id", None) == "torchbeast":
+                assert node.attr in torchbeast.__all__

@@ -1,0 +1,123 @@
+"""Running statistics, which are saved with the agent and equal on all learners."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+
+from torchbeast.agents.data import Nest, Rollout
+from torchbeast.agents.policy_head import MASK_KEY
+from torchbeast.collective.joining import world
+from torchbeast.envs.spaces import flatten_space
+
+_LIMIT = 10.0
+_EPSILON = 1e-8
+
+
+class RunningNorm(nn.Module):
+    """The `mean` and `var`, each of `shape`, of all the values that all learners have shown it."""
+
+    count: Tensor
+    mean: Tensor
+    var: Tensor
+
+    def __init__(self, shape: Sequence[int] = ()) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("mean", torch.zeros(tuple(shape), dtype=torch.float64))
+        self.register_buffer("var", torch.ones(tuple(shape), dtype=torch.float64))
+
+    def update(self, values: Tensor) -> None:
+        """Takes in `values` [..., *shape]. It is a collective: call it from `observe`."""
+        update_together([self], [values])
+
+    def forward(self, values: Tensor) -> Tensor:
+        """Standardises `values` [..., *shape], and clamps them to [-10, 10], as float32."""
+        scaled = (values - self.mean) * (self.var + _EPSILON).rsqrt()
+        return scaled.float().clamp(-_LIMIT, _LIMIT)
+
+
+@torch.no_grad()
+def update_together(norms: Sequence[RunningNorm], batches: Sequence[Tensor]) -> None:
+    """One collective for all."""
+    sums = []
+    for norm, batch in zip(norms, batches, strict=True):
+        # About the old mean, which all learners share, so that large values lose no precision.
+        offsets = batch.reshape(-1, *norm.mean.shape).to(norm.mean) - norm.mean
+        sums.append((norm.count.new_tensor(len(offsets)), offsets.sum(0), offsets.square().sum(0)))
+    learners = world()
+    totals = learners.all_reduce(sums) if learners.size > 1 else sums
+    for norm, (count, total, squares) in zip(norms, totals, strict=True):
+        new_count = norm.count + count
+        shift = total / new_count.clamp(min=1)
+        var = (norm.var * norm.count + squares) / new_count - shift.square()
+        norm.var.copy_(torch.where(count > 0, var.clamp(min=0), norm.var))
+        norm.mean.add_(shift)
+        norm.count.copy_(new_count)
+
+
+class Normalizers(nn.Module):
+    """Those of --normalize_observations and --normalize_returns."""
+
+    def __init__(self, observation_space: Space[Any] | None, discount: float | None) -> None:
+        """An argument that is None turns its normaliser off."""
+        super().__init__()
+        self.observations = nn.ModuleDict()
+        if observation_space is not None:
+            leaves, self._structure = flatten_space(observation_space, "observation")
+            for position, leaf in enumerate(leaves):
+                is_real = isinstance(leaf.space, spaces.Box) and leaf.dtype.kind == "f"
+                if is_real and not leaf.name.startswith(f"observation[{MASK_KEY!r}]"):
+                    self.observations[str(position)] = RunningNorm(leaf.shape)
+        self.returns = None if discount is None else RunningNorm()
+        self._discount = discount
+        # By env, so far in its episode. Not saved, because a resume starts new episodes.
+        self._running_returns: dict[int, float] = {}
+
+    def observation(self, observation: Nest) -> Nest:
+        leaves = self._structure.flatten_up_to(observation)
+        for position, norm in self.observations.items():
+            leaves[int(position)] = norm(leaves[int(position)])
+        return self._structure.unflatten(leaves)
+
+    def reward(self, reward: Tensor) -> Tensor:
+        """Divides by the root mean square of the discounted return, so that values are near 1."""
+        if self.returns is None:
+            return reward
+        mean_square = self.returns.var + self.returns.mean.square()
+        return (reward * (mean_square + _EPSILON).rsqrt().to(reward)).clamp(-_LIMIT, _LIMIT)
+
+    def update(self, rollout: Rollout, reward: Tensor) -> None:
+        """`reward` is [T, B]."""
+        batches = []
+        if self.observations:
+            # Row 0 was the last row of an earlier rollout.
+            leaves = self._structure.flatten_up_to(rollout.steps.observation)
+            batches = [leaves[int(position)][1:] for position in self.observations]
+        if self.returns is not None:
+            batches.append(self._discounted_returns(rollout, reward)[rollout.valid.cpu()])
+        update_together(self._norms(), batches)
+
+    def update_with_nothing(self) -> None:
+        """Takes part in the other learners' `update`."""
+        norms = self._norms()
+        update_together(norms, [norm.mean.new_zeros(0, *norm.mean.shape) for norm in norms])
+
+    def _norms(self) -> list[RunningNorm]:
+        return [module for module in self.modules() if isinstance(module, RunningNorm)]
+
+    def _discounted_returns(self, rollout: Rollout, reward: Tensor) -> Tensor:
+        """[T, B]: the discounted sum of each episode's rewards so far."""
+        returns = reward.cpu().numpy().astype(np.float64)
+        decay = np.where(rollout.steps.first[:-1].cpu().numpy(), 0.0, self._discount or 0.0)
+        for t in range(1, len(returns)):
+            returns[t] += decay[t] * returns[t - 1]
+        weights = decay.cumprod(0)
+        # One env may have several columns here, and they are in order.
+        for column, env in enumerate(rollout.env_id.tolist()):
+            returns[:, column] += weights[:, column] * self._running_returns.get(env, 0.0)
+            self._running_returns[env] = returns[-1, column]
+        return torch.from_numpy(returns)

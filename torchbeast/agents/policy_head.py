@@ -1,0 +1,118 @@
+"""The last layer of a policy, for any action space."""
+
+import math
+from typing import Any
+
+import numpy as np
+import optree
+import torch
+from gymnasium import Space, spaces
+from torch import Tensor, nn
+from torch.nn import functional
+
+from torchbeast.agents.data import Nest, Step
+from torchbeast.agents.distributions import Categorical, Joint, Normal, Policy, multi_categorical
+from torchbeast.envs.spaces import Leaf, choices_of, flatten_actions
+from torchbeast.errors import UsageError
+
+MASK_KEY = "action_mask"
+
+
+def action_mask_of(step: Step) -> Nest:
+    """The `action_mask` of a Dict observation, or else of the chosen `info` keys, or None."""
+    if isinstance(step.observation, dict) and MASK_KEY in step.observation:
+        return step.observation[MASK_KEY]
+    return step.info.get(MASK_KEY)
+
+
+class PolicyHead(nn.Linear):
+    """Categoricals for choices, Bernoullis for a MultiBinary, and Gaussians for a Box.
+
+    A Gaussian's deviation is a parameter. It starts at half of a bounded Box's range, or else at 1.
+    """
+
+    centre: Tensor
+    radius: Tensor
+
+    def __init__(self, num_features: int, action_space: Space[Any]) -> None:
+        leaves, structure = flatten_actions(action_space)
+        counts = [_counts_of(leaf) for leaf in leaves]
+        widths = [sum(n) or math.prod(leaf.shape) for leaf, n in zip(leaves, counts, strict=True)]
+        super().__init__(num_features, sum(widths))
+        self._leaves, self._structure, self._counts, self._widths = (
+            leaves,
+            structure,
+            counts,
+            widths,
+        )
+        self._is_discrete = isinstance(action_space, spaces.Discrete)
+        self._mask_widths = [sum(n) for n in counts]
+        boxes = [leaf.space for leaf in leaves if isinstance(leaf.space, spaces.Box)]
+        self.log_std = None
+        if boxes:
+            centre, radius = torch.from_numpy(np.concatenate(list(map(_extent_of, boxes)), 1))
+            self.register_buffer("centre", centre, persistent=False)
+            self.register_buffer("radius", radius, persistent=False)
+            self.log_std = nn.Parameter(torch.zeros(len(centre)))
+            # So that the first actions do not depend on the observation's scale.
+            with torch.no_grad():
+                self.weight.mul_(0.01)
+                self.bias.zero_()
+
+    def forward(self, features: Tensor, mask: Nest = None) -> Policy:  # type: ignore[override]
+        """Maps `features` [T, B, F] to a policy of batch shape [T, B].
+
+        `mask` is zero for the choices that are ruled out. It is [T, B, C], or a nest whose leaves
+        join to that, where C counts the choices of every Discrete and MultiDiscrete in order.
+        """
+        output = functional.linear(features, self.weight, self.bias)
+        mask = None if mask is None else self._joined(mask, features.dim() - 1)
+        if self._is_discrete:
+            return Categorical(_masked(output, mask))
+        masks = [None] * len(self._leaves) if mask is None else mask.split(self._mask_widths, -1)
+        pieces = zip(self._leaves, self._counts, output.split(self._widths, -1), masks, strict=True)
+        parts: list[Any] = []
+        start = 0
+        for leaf, counts, values, own_mask in pieces:
+            if counts:
+                parts.append(multi_categorical(_masked(values, own_mask), counts))
+            elif isinstance(leaf.space, spaces.MultiBinary):
+                parts.append(torch.distributions.Bernoulli(logits=values, validate_args=False))
+            else:
+                parts.append(self._normal(values, slice(start, start + values.shape[-1])))
+                start += values.shape[-1]
+        return Joint(parts, [leaf.shape for leaf in self._leaves], self._structure)
+
+    def _normal(self, values: Tensor, own: slice) -> Normal:
+        assert self.log_std is not None
+        radius = self.radius[own]
+        mean = torch.addcmul(self.centre[own], radius, values)
+        return Normal(mean, self.log_std[own] + radius.log())
+
+    def _joined(self, mask: Nest, batch_dims: int) -> Tensor:
+        leaves = [leaf[..., None].flatten(batch_dims) for leaf in optree.tree_leaves(mask)]
+        joined = leaves[0] if len(leaves) == 1 else torch.cat(leaves, -1)
+        if joined.shape[-1] != sum(self._mask_widths):
+            raise UsageError(
+                f"The {MASK_KEY} has {joined.shape[-1]} values, but the action space has "
+                f"{sum(self._mask_widths)} choices. Give one value for each, also at reset."
+            )
+        return joined
+
+
+def _masked(logits: Tensor, mask: Tensor | None) -> Tensor:
+    return logits if mask is None else logits.masked_fill(mask == 0, -math.inf)
+
+
+def _counts_of(leaf: Leaf) -> list[int]:
+    return choices_of(leaf.space)[1].ravel().tolist() if leaf.is_choice else []
+
+
+def _extent_of(box: spaces.Box) -> Any:
+    """[2, N]: the centre and half the range, or, where there is no real bound, about 0 and 1."""
+    low, high = (bound.ravel().astype(np.float64) for bound in (box.low, box.high))
+    # Some envs write "unbounded" as the largest float32.
+    is_bounded = (low > -1e30) & (high < 1e30) & (low < high)
+    centre = np.clip(0, low, high)
+    low, high = np.where(is_bounded, low, centre - 1), np.where(is_bounded, high, centre + 1)
+    return np.stack([(low + high) / 2, (high - low) / 2]).astype(np.float32)
