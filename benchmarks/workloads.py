@@ -31,6 +31,10 @@ class Workload:
             "num_actors": self.num_actors,
             "num_servers": self.num_servers,
             "disable_cuda": True,
+            # The workload's network and loss, in place of the preset's.
+            "agent_kwargs": {"layer_norm": False} if self.network == "conv" else {},
+            "loss": "impala",
+            "minibatches": 1,
         }
 
 

@@ -16,6 +16,8 @@ from torchbeast.envs.spaces import Leaf, choices_of, flatten_actions
 from torchbeast.errors import UsageError
 
 MASK_KEY = "action_mask"
+# From 1, a third of all actions are clipped, and HalfCheetah settles on a far slower gait.
+_FIRST_DEVIATION = 0.3
 
 
 def action_mask_of(step: Step) -> Nest:
@@ -28,7 +30,7 @@ def action_mask_of(step: Step) -> Nest:
 class PolicyHead(nn.Linear):
     """Categoricals for choices, Bernoullis for a MultiBinary, and Gaussians for a Box.
 
-    A Gaussian's deviation is a parameter. It starts at half of a bounded Box's range, or else at 1.
+    A Gaussian's deviation is a parameter. It starts at 0.3 of a bounded Box's radius, or at 0.3.
     """
 
     centre: Tensor
@@ -53,11 +55,8 @@ class PolicyHead(nn.Linear):
             centre, radius = torch.from_numpy(np.concatenate(list(map(_extent_of, boxes)), 1))
             self.register_buffer("centre", centre, persistent=False)
             self.register_buffer("radius", radius, persistent=False)
-            self.log_std = nn.Parameter(torch.zeros(len(centre)))
-            # So that the first actions do not depend on the observation's scale.
-            with torch.no_grad():
-                self.weight.mul_(0.01)
-                self.bias.zero_()
+            self.log_std = nn.Parameter(torch.full_like(centre, math.log(_FIRST_DEVIATION)))
+            start_even(self)
 
     def forward(self, features: Tensor, mask: Nest = None) -> Policy:  # type: ignore[override]
         """Maps `features` [T, B, F] to a policy of batch shape [T, B].
@@ -98,6 +97,13 @@ class PolicyHead(nn.Linear):
                 f"{sum(self._mask_widths)} choices. Give one value for each, also at reset."
             )
         return joined
+
+
+@torch.no_grad()
+def start_even(head: PolicyHead) -> None:
+    """Makes the first policy all but independent of its features."""
+    head.weight.mul_(0.01)
+    head.bias.zero_()
 
 
 def _masked(logits: Tensor, mask: Tensor | None) -> Tensor:
