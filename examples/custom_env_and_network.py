@@ -50,4 +50,4 @@ class Catcher(torchbeast.Agent):
 
 
 if __name__ == "__main__":
-    torchbeast.train(Catch, Catcher, total_steps=100_000, unroll_length=8, learning_rate=0.01)
+    torchbeast.train(Catch, Catcher, total_steps=150_000, learning_rate=0.01, entropy_cost=0.05)

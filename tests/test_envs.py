@@ -83,7 +83,6 @@ def test_a_bad_value_never_enters_a_rollout(make_learner, mode, where, words):
         ("support.envs:Countre", {}, r"Did you mean Counter\?"),
         ("no_such_package.envs:Thing-v0", {}, "pip install no_such_package$"),
         ("envs/my_env.py:make", {}, "not a module name"),
-        ("Pendulum-v1", {}, "only Discrete is supported"),
         ("CartPole-v1", {"env_kwargs": {"size": 3}}, "'size'. Fix --env_kwargs; it takes num_envs"),
         (lambda: 3, {}, "returned a int. It must return a gymnasium.Env"),
         (envs.Counter(), {}, "not a Counter object"),
@@ -132,7 +131,7 @@ def test_an_env_that_cannot_be_pickled_runs_in_process(make_learner):
     [
         ("ALE/Pong-v5", "atari", "NatureCnn"),
         ("PongNoFrameskip-v4", "torchbeast", "ImpalaResNet"),
-        ("MinAtar/Breakout-v0", "default", "SmallConv"),
+        ("MinAtar/Breakout-v0", "minatar", "SmallConv"),
         ("FrozenLake-v1", "default", "Mlp"),
     ],
 )

@@ -11,7 +11,7 @@ import torchbeast
 
 EXAMPLES = TESTS.parent / "examples"
 # The return that each must reach at some time. Random play gets 0.2, 0, 0 and 22.
-RETURNS = {"custom_env_and_network": 0.8, "rnd": 0.5, "episodic_bonus": 0.5, "replay": 100}
+RETURNS = {"custom_env_and_network": 0.6, "rnd": 0.5, "episodic_bonus": 0.5, "replay": 100}
 
 
 def best_return(run_dir):

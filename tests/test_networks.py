@@ -133,7 +133,7 @@ def test_the_2019_networks_compute_what_their_checkpoints_mean(network):
     ("space", "settings", "words"),
     [
         (spaces.Box(0, 1, (10, 10, 4)), {"network": "nature"}, "sides of 36.*--network auto"),
-        (spaces.Dict(a=spaces.Discrete(2)), {}, "not a Dict.*FlattenObservation"),
+        (spaces.Dict(a=spaces.Discrete(2)), {"network": "conv"}, "needs images"),
         (spaces.Discrete(2), {"agent_kwargs": {"depth": 2}}, "'depth'.*it takes hidden_sizes"),
     ],
 )

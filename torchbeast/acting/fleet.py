@@ -45,6 +45,10 @@ class Offer(NamedTuple):
     info_shapes: Shapes
     has_lives: bool
 
+    def __str__(self) -> str:
+        info = f" with info {dict(self.info_shapes)}" * bool(self.info_shapes)
+        return f"{self[:2]}{info}{' and lives' * self.has_lives}"
+
 
 class RemoteGroup(NamedTuple):
     name: str
