@@ -71,6 +71,8 @@ def train(task: Task, seed: int, savedir: Path, core: int) -> dict[str, Any]:
 
     with (savedir / xpid / "logs.csv").open(newline="") as file:
         rows = [row for row in csv.DictReader(file) if row["total_episodes"] != "0"]
+    if not rows or int(rows[-1]["step"]) < task.steps:
+        raise SystemExit(f"{xpid} was stopped before its end. Run this again to resume it.")
     marks = (
         math.ceil(len(rows) * point / _CURVE_POINTS) - 1 for point in range(1, _CURVE_POINTS + 1)
     )

@@ -1,7 +1,8 @@
 """Your own loop: each update mixes a fresh rollout with an old one, which V-trace corrects."""
 
 import collections
-import random
+
+import torch
 
 import torchbeast
 
@@ -11,6 +12,6 @@ if __name__ == "__main__":
     with torchbeast.Learner("CartPole-v1", config=config) as learner:
         for fresh in learner.rollouts():
             memory.append(fresh)
-            old = random.choice(memory)
+            old = memory[torch.randint(len(memory), ())]
             learner.update(torchbeast.Rollout.cat([fresh, old]))
             learner.log(replay_age=(fresh.policy_version - old.policy_version).float().mean())

@@ -41,7 +41,8 @@ class Curious(torchbeast.Agent):
         error = self.error(rollout)
         bonus = self.bonus_weight * error.detach() / self.errors.var.sqrt().float()
         for_bonus = output._replace(value=output.extras)
-        bonus_loss, _ = torchbeast.impala_loss(for_bonus, rollout, self.config, bonus)
+        _, terms = torchbeast.impala_loss(for_bonus, rollout, self.config, bonus)
+        bonus_loss = terms["pg_loss"] + terms["baseline_loss"]
         predictor_loss = error[rollout.valid].sum()
         metrics |= {"bonus": bonus.mean(), "predictor_loss": predictor_loss}
         return loss + bonus_loss + predictor_loss, metrics

@@ -55,3 +55,6 @@ def test_any_agent_sees_standardised_floats_also_after_a_resume(make_learner):
     expected = (rollout.steps.observation["z"] - raw.mean(0)) / raw.std(0, correction=0)
     torch.testing.assert_close(rollout.extras["z"], expected.clamp(-10, 10), atol=1e-4, rtol=0)
     torch.testing.assert_close(rollout.extras["a"], rollout.steps.observation["a"])
+    assert learner.agent.forward(step=rollout.steps, state=())[0].extras["z"].abs().mean() < 2
+    direct = learner.agent.forward(rollout.steps, ())[0].extras["z"]
+    assert direct.equal(learner.agent(rollout.steps, ())[0].extras["z"])

@@ -141,3 +141,10 @@ def test_a_bad_file_names_the_cause_and_the_fix(tmp_path, data, words):
 
 def test_a_resume_does_not_give_all_ranks_the_servers_of_a_tables_first():
     assert settle("", {"env_servers": ["a:1"], "rank_table": "table.json"}).env_servers == ()
+
+
+def test_a_setting_with_no_effect_gets_a_warning(make_learner):
+    settings = {"momentum": 0.9, "reward_scale": 2, "normalize_observations": True}
+    with make_learner("FrozenLake-v1", normalize_returns=True, **settings) as learner:
+        messages = (learner.run_dir / "out.log").read_text()
+    assert all(f"--{name} has no effect" in messages for name in settings)

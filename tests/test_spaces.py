@@ -15,6 +15,9 @@ from support.checks import read_log, take
 from support.sampled import Echo, echo_of
 
 import torchbeast
+from torchbeast.agents.inputs import ImageInput
+from torchbeast.envs.actions import ActionFormat
+from torchbeast.envs.spaces import space_from_wire, space_to_wire
 
 LEAVES = {
     "discrete": spaces.Discrete(3, start=-1),
@@ -258,3 +261,33 @@ def test_a_space_that_cannot_be_served_names_the_leaf_and_the_way_out(
 ):
     with pytest.raises(torchbeast.UsageError, match=words):
         make_learner(envs.in_mode("single", Echo, **arguments))
+
+
+@pytest.mark.parametrize(
+    "mask", [[1, 0, 0, 0, 1], {"move": [1, 0, 0], "fire": [0, 1]}], ids=["flat", "mirrored"]
+)
+def test_a_mask_follows_the_order_that_a_dict_declares(mask):
+    declared = spaces.Dict([("move", spaces.Discrete(3)), ("fire", spaces.Discrete(2))])
+    head = torchbeast.PolicyHead(1, space_from_wire(space_to_wire(declared)))
+    masks = optree.tree_map(
+        lambda row: torch.tensor(row).expand(1, 50, -1), mask, is_leaf=lambda x: type(x) is list
+    )
+    action = head(torch.ones(1, 50, 1), masks).sample()
+    assert (action["move"].unique().item(), action["fire"].unique().item()) == (0, 1)
+
+
+def test_an_unbounded_integer_action_starts_small_and_never_wraps_round():
+    space = spaces.Box(0, np.inf, (1,), np.int64)
+    assert torchbeast.PolicyHead(1, space)(torch.ones(1, 9, 1)).sample().abs().max() < 10
+    (action,) = ActionFormat(space, 2).read(np.float32([1e19, -1e19]).tobytes())
+    assert all(map(space.contains, action))
+
+
+@pytest.mark.parametrize(
+    ("shape", "channels"),
+    [((10, 10, 10), -1), ((8, 8, 119), -1), ((4, 84, 84), 0), ((9, 7, 3), -1)],
+)
+def test_the_channels_of_an_image_are_found(shape, channels):
+    image = torch.rand(shape)
+    found = ImageInput(spaces.Box(0, 1, shape))(image[None, None])[0]
+    assert found.equal(image.movedim(channels, 0))

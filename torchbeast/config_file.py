@@ -19,7 +19,9 @@ def with_file(given: Config) -> Config:
         below = Config(**_read(Path(given.config).expanduser()))
     except (OSError, ValueError, RecursionError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
-        hint = "" if isinstance(error, UsageError) else '. It must be UTF-8 TOML: env = "Taxi-v3".'
+        hint = (
+            "" if isinstance(error, UsageError) else '. It must be UTF-8 TOML: env = "ALE/Pong-v5".'
+        )
         raise UsageError(f"--config {given.config}: {cause}{hint}") from None
     flags = given.model_dump(exclude_unset=True, exclude={"config"})
     return Config(**presets.layer(below.model_dump(exclude_unset=True), flags))

@@ -133,13 +133,18 @@ def complete(settings: Mapping[str, Any], is_continuous: bool = False) -> Config
 
 def unused_settings(given: Config, config: Config) -> list[str]:
     """Warnings for the settings that were given but have no effect."""
-    needs = [("alpha", "optimizer", "rmsprop"), ("momentum", "optimizer", "rmsprop")]
+    is_stock = config.agent is None
+    reasons = {
+        "alpha": is_stock and config.optimizer == "adam" and "with --optimizer adam",
+        "momentum": is_stock and config.optimizer == "adam" and "with --optimizer adam",
+        "clip_ratio": is_stock and config.loss != "appo" and "without --loss appo",
+        "reward_scale": config.normalize_returns and "with --normalize_returns",
+        "max_learner_queue_size": config.deterministic and "with --deterministic",
+    }
     return [
-        f"--{name} has no effect without --{other} {value}."
-        for name, other, value in [*needs, ("clip_ratio", "loss", "appo")]
-        if name in given.model_fields_set
-        and config.agent is None
-        and getattr(config, other) != value
+        f"--{name} has no effect {reason}."
+        for name, reason in reasons.items()
+        if reason and name in given.model_fields_set
     ]
 
 

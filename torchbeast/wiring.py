@@ -124,5 +124,9 @@ def _announce(run: Run, plan: Plan, agent: Agent, device: torch.device, fleet: F
     warnings = plan.warnings + warn_of_modes(agent)
     if plan.given.episodic_life and not fleet.offer().has_lives:
         warnings.append('--episodic_life has no effect: the env\'s reset gives no info["lives"].')
+    if plan.given.normalize_observations and not (
+        agent.normalizers and agent.normalizers.observations
+    ):
+        warnings.append("--normalize_observations has no effect: no leaf is a Box of floats.")
     for warning in dict.fromkeys(itertools.chain(*gather_json(world(), warnings))):
         run.say(warning, logging.WARNING)

@@ -1,5 +1,6 @@
 """The class that every agent extends."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -35,7 +36,8 @@ class Agent(nn.Module):
                 config.discounting if config.normalize_returns else None,
             )
             if self.normalizers.observations:
-                self.register_forward_pre_hook(_normalize_step)
+                # On the instance: `self.forward` goes through it, and `super().forward` does not.
+                self.forward = functools.partial(_normalized_forward, self)  # type: ignore[method-assign]
 
     def forward(self, step: Step, state: Nest) -> tuple[Output, Nest]:
         """Answers `step` [T, B, ...] from `state` [B, ...], and returns the state after it."""
@@ -88,6 +90,6 @@ def take_in(agent: Agent, rollout: Rollout) -> None:
     agent.observe(rollout)
 
 
-def _normalize_step(agent: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    step, *rest = arguments
-    return step._replace(observation=agent.normalizers.observation(step.observation)), *rest
+def _normalized_forward(agent: Any, step: Step, *arguments: Any, **options: Any) -> Any:
+    step = step._replace(observation=agent.normalizers.observation(step.observation))
+    return type(agent).forward(agent, step, *arguments, **options)

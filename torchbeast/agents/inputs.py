@@ -54,11 +54,11 @@ class FlatInput(nn.Module):
 
 
 class ImageInput:
-    """Reads images whose channels come first or last: the smaller end is the channels."""
+    """Reads images whose channels come first, or last: after a square, or as the smaller end."""
 
     def __init__(self, space: Space[Any]) -> None:
         assert space.shape is not None
-        self._channels_last = space.shape[2] < space.shape[0]
+        self._channels_last = space.shape[0] == space.shape[1] or space.shape[2] < space.shape[0]
         self._divisor = divisor_of(space)
         self.channels, self.height, self.width = (
             (space.shape[2], *space.shape[:2]) if self._channels_last else space.shape

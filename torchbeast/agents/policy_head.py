@@ -49,6 +49,7 @@ class PolicyHead(nn.Linear):
         )
         self._is_discrete = isinstance(action_space, spaces.Discrete)
         self._mask_widths = [sum(n) for n in counts]
+        self._declared_order = _as_declared(structure.unflatten(range(len(leaves))))
         boxes = [leaf.space for leaf in leaves if isinstance(leaf.space, spaces.Box)]
         self.log_std = None
         if boxes:
@@ -61,14 +62,15 @@ class PolicyHead(nn.Linear):
     def forward(self, features: Tensor, mask: Nest = None) -> Policy:  # type: ignore[override]
         """Maps `features` [T, B, F] to a policy of batch shape [T, B].
 
-        `mask` is zero for the choices that are ruled out. It is [T, B, C], or a nest whose leaves
-        join to that, where C counts the choices of every Discrete and MultiDiscrete in order.
+        `mask` is zero for the choices that are ruled out. It is [T, B, C], for the choices of every
+        Discrete and MultiDiscrete in their declared order, or a nest that mirrors the space.
         """
         output = functional.linear(features, self.weight, self.bias)
-        mask = None if mask is None else self._joined(mask, features.dim() - 1)
+        masks = (
+            [None] * len(self._leaves) if mask is None else self._by_leaf(mask, output.dim() - 1)
+        )
         if self._is_discrete:
-            return Categorical(_masked(output, mask))
-        masks = [None] * len(self._leaves) if mask is None else mask.split(self._mask_widths, -1)
+            return Categorical(_masked(output, masks[0]))
         pieces = zip(self._leaves, self._counts, output.split(self._widths, -1), masks, strict=True)
         parts: list[Any] = []
         start = 0
@@ -88,7 +90,7 @@ class PolicyHead(nn.Linear):
         mean = torch.addcmul(self.centre[own], radius, values)
         return Normal(mean, self.log_std[own] + radius.log())
 
-    def _joined(self, mask: Nest, batch_dims: int) -> Tensor:
+    def _by_leaf(self, mask: Nest, batch_dims: int) -> list[Tensor]:
         leaves = [leaf[..., None].flatten(batch_dims) for leaf in optree.tree_leaves(mask)]
         joined = leaves[0] if len(leaves) == 1 else torch.cat(leaves, -1)
         if joined.shape[-1] != sum(self._mask_widths):
@@ -96,7 +98,11 @@ class PolicyHead(nn.Linear):
                 f"The {MASK_KEY} has {joined.shape[-1]} values, but the action space has "
                 f"{sum(self._mask_widths)} choices. Give one value for each, also at reset."
             )
-        return joined
+        order = self._declared_order if len(leaves) == 1 else range(len(self._leaves))
+        parts = dict(
+            zip(order, joined.split([self._mask_widths[at] for at in order], -1), strict=True)
+        )
+        return [parts[at] for at in range(len(self._leaves))]
 
 
 @torch.no_grad()
@@ -104,6 +110,14 @@ def start_even(head: PolicyHead) -> None:
     """Makes the first policy all but independent of its features."""
     head.weight.mul_(0.01)
     head.bias.zero_()
+
+
+def _as_declared(nest: Nest) -> list[int]:
+    """Its leaves, without sorting the keys of a dict as flattening does."""
+    if not isinstance(nest, dict | tuple):
+        return [nest]
+    parts = nest.values() if isinstance(nest, dict) else nest
+    return [leaf for part in parts for leaf in _as_declared(part)]
 
 
 def _masked(logits: Tensor, mask: Tensor | None) -> Tensor:
@@ -117,8 +131,9 @@ def _counts_of(leaf: Leaf) -> list[int]:
 def _extent_of(box: spaces.Box) -> Any:
     """[2, N]: the centre and half the range, or, where there is no real bound, about 0 and 1."""
     low, high = (bound.ravel().astype(np.float64) for bound in (box.low, box.high))
-    # Some envs write "unbounded" as the largest float32.
-    is_bounded = (low > -1e30) & (high < 1e30) & (low < high)
+    # "Unbounded" may be written as the largest float32 or int32.
+    limit = 1e30 if np.dtype(box.dtype).kind == "f" else 2**31 - 1
+    is_bounded = (low > -limit) & (high < limit) & (low < high)
     centre = np.clip(0, low, high)
     low, high = np.where(is_bounded, low, centre - 1), np.where(is_bounded, high, centre + 1)
     return np.stack([(low + high) / 2, (high - low) / 2]).astype(np.float32)

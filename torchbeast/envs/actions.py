@@ -60,5 +60,7 @@ def _clip(leaf: Leaf, values: Array) -> Array:
         raise EnvError(f"the agent chose a value for {leaf.name} that is NaN or infinite")
     space = leaf.space
     low, high = (space.low, space.high) if isinstance(space, spaces.Box) else (0, 1)
-    is_whole = np.dtype(space.dtype).kind != "f"
-    return np.clip(values.round() if is_whole else values, low, high).astype(space.dtype)
+    if np.dtype(space.dtype).kind != "f":
+        # As a float, the largest int64 rounds up to a value that would wrap round.
+        values = values.round().clip(-(2.0**62), 2.0**62)
+    return np.clip(values, low, high).astype(space.dtype)

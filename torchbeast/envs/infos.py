@@ -42,7 +42,7 @@ class InfoFormat:
         """A key is a number, unless some env's first `reset` shows it as an array."""
         self.keys = list(keys)
         self.shapes = [
-            (key, next((np.shape(info[key]) for info in at_reset if key in info), ()))
+            (key, next((_shape_of(info[key]) for info in at_reset if key in info), ()))
             for key in keys
         ]
         self.leaves = info_leaves(self.shapes)
@@ -73,12 +73,18 @@ class InfoFormat:
                 values[~present] = 0
 
 
+def _shape_of(value: Any) -> tuple[int, ...]:
+    """A ragged value has one too, so that `write` can refuse it by name."""
+    return np.array(value, object).shape
+
+
 def _as_numbers(key: str, value: Any, shape: tuple[int, ...]) -> Array:
     try:
         numbers = np.asarray(value, np.float32)
     except (TypeError, ValueError):
         raise ValueError(
-            f"info[{key!r}] is no number or array. Drop it from --info_keys."
+            f"info[{key!r}] is no number or array. Join it into one array in the env, "
+            "or drop it from --info_keys."
         ) from None
     if numbers.shape != shape:
         raise ValueError(

@@ -84,7 +84,7 @@ def _as_nest(space: AnySpace, name: str, depth: int) -> Any:
 def space_to_wire(space: AnySpace) -> wire.Space:
     if isinstance(space, spaces.Dict):
         parts = {key: space_to_wire(part) for key, part in space.items()}
-        return wire.Space(dict=wire.Space.Dict(spaces=parts))
+        return wire.Space(dict=wire.Space.Dict(spaces=parts, order=parts))
     if isinstance(space, spaces.Tuple):
         return wire.Space(tuple=wire.Space.Tuple(spaces=map(space_to_wire, space)))
     if isinstance(space, spaces.Discrete):
@@ -107,7 +107,8 @@ def space_from_wire(message: wire.Space) -> AnySpace:
     kind = message.WhichOneof("kind")
     if kind == "dict":
         parts = message.dict.spaces
-        return spaces.Dict({key: space_from_wire(parts[key]) for key in sorted(parts)})
+        order = message.dict.order or sorted(parts)
+        return spaces.Dict([(key, space_from_wire(parts[key])) for key in order])
     if kind == "tuple":
         return spaces.Tuple(map(space_from_wire, message.tuple.spaces))
     if kind == "discrete":

@@ -156,5 +156,5 @@ class Run:
         if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise UsageError(
                 f"The gradient was NaN or infinite in {MAX_SKIPS_IN_A_ROW} updates in a row. "
-                "Look for the cause in the agent's loss, or lower --reward_scale."
+                "Look for the cause in the agent's loss, or lower --learning_rate."
             )
