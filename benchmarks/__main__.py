@@ -26,6 +26,9 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=15, help="of each measurement [15]")
     parser.add_argument("--repeats", type=int, default=3, help="of each side, in turn [3]")
     parser.add_argument("--seeds", type=int, nargs="+", default=range(1, 6), help="of solve [1-5]")
+    parser.add_argument(
+        "--deterministic", action="store_true", help="against ordinary runs instead"
+    )
     parser.add_argument("--soak_env", default="ALE/Pong-v5", help="[ALE/Pong-v5]")
     flags = parser.parse_args()
     if unknown := set(flags.names) - {*defaults, "soak"}:
@@ -41,6 +44,8 @@ def main() -> None:
             line = "".join(report_sync(net, flags.seconds, flags.repeats) for net in NETWORKS)
         elif name == "soak":
             line = report_soak(flags.soak_env)
+        elif flags.deterministic:
+            line = report_determinism(name, flags.seconds, flags.repeats)
         else:
             line = report_rate(name, flags.seconds, flags.repeats)
         print(f"{name}: {line}", flush=True)
@@ -62,6 +67,18 @@ def report_rate(name: str, seconds: float, repeats: int) -> str:
         f"envs {workload.num_actors}, servers {workload.num_servers}; "
         f"ceiling {ceiling:,.0f} steps/s from env {parts.env * 1e6:.2f} + inference "
         f"{parts.inference * 1e6:.2f} + learning {parts.learning * 1e6:.2f} µs a step"
+    )
+
+
+def report_determinism(name: str, seconds: float, repeats: int) -> str:
+    def rate(deterministic: bool) -> float:
+        measured = in_fresh_process(measure_rate, WORKLOADS[name], seconds, deterministic)
+        return measured.steps_per_second
+
+    shares = [rate(True) / rate(False) for _ in range(repeats)]
+    return (
+        f"--deterministic runs at {statistics.median(shares):.0%} of the ordinary rate "
+        f"({min(shares):.0%} to {max(shares):.0%})"
     )
 
 

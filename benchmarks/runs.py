@@ -24,13 +24,15 @@ class Rate(NamedTuple):
     policy_lag: float
 
 
-def measure_rate(workload: Workload, seconds: float) -> Rate:
+def measure_rate(workload: Workload, seconds: float, deterministic: bool = False) -> Rate:
     """Valid steps that were trained on, from the end of a warm-up."""
     # Envs finish their columns in bursts, so the clock starts and stops on whole cycles of them.
     cycle = math.ceil(workload.num_actors / workload.batch_size)
     warm_up = 3 * cycle
     with tempfile.TemporaryDirectory() as savedir:
-        config = torchbeast.Config(**workload.settings, savedir=savedir, total_steps=10**12)
+        config = torchbeast.Config(
+            **workload.settings, savedir=savedir, total_steps=10**12, deterministic=deterministic
+        )
         with torchbeast.Learner(config=config) as learner:
             steps, lags, start = 0, [], math.inf
             for index, rollout in enumerate(learner.rollouts(), 1):
