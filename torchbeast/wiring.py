@@ -1,19 +1,15 @@
 """Builds the parts of a learner that need torch, in the order that they depend on each other."""
 
 import contextlib
-import itertools
-import logging
 from pathlib import Path
-
-import torch
 
 from torchbeast.acting.actor import Actor
 from torchbeast.acting.fleet import Fleet
 from torchbeast.acting.schedules import ThreadedActor, TurnTakingActor
 from torchbeast.agents.agent import Agent
-from torchbeast.agents.building import build_agent, warn_of_modes
+from torchbeast.agents.building import build_agent
+from torchbeast.announcement import announce
 from torchbeast.collective.backends import choose_device
-from torchbeast.collective.group import gather_json
 from torchbeast.collective.joining import open_channel, world
 from torchbeast.collective.meeting import Meeting
 from torchbeast.collective.replicas import check_same_model, copy_from_first
@@ -88,7 +84,7 @@ def wire(
     run = Run(path, config, updater, metrics, consensus, world(), record)
     run.last_row = saved["stats"] if saved else {}
     parts.push(lambda kind, *_: run.close(is_failing=kind is not None))
-    _announce(run, plan._replace(warnings=plan.warnings + updater.warnings()), agent, device, fleet)
+    announce(run, plan._replace(warnings=plan.warnings + updater.warnings()), agent, device, fleet)
     return agent, actor, run
 
 
@@ -103,30 +99,3 @@ def _open_directory(
         meeting.remember(plan.xpid_key, directory.xpid)
     xpid, path = meeting.exchange(directory and [directory.xpid, str(directory.path)])[0]
     return directory, xpid, Path(path)
-
-
-def _announce(run: Run, plan: Plan, agent: Agent, device: torch.device, fleet: Fleet) -> None:
-    config, size = run.config, plan.place.size
-    what = f"{type(agent).__name__} on {config.env} with preset {config.preset}, seed {config.seed}"
-    here = f"device {device}: {fleet.describe()}."
-    if not plan.place.is_launched:
-        run.say(f"Training {what}, {here}")
-    else:
-        how = "shard" if config.shard else f"sync every {config.sync_every}"
-        backend = torch.distributed.get_backend()
-        run.say(f"Training {what}, learners {size}, backend {backend}, {how}.")
-        for rank, text in enumerate(gather_json(world(), here)):
-            run.say(f"Rank {rank}, {text}")
-    steps = run.metrics.steps
-    run.say(f"{f'Resuming from step {steps} in' if steps else 'Writing to'} {run.path}")
-    if plan.earlier_metadata and not steps:
-        run.say("This run has no checkpoint, so it starts again with its saved settings.")
-    warnings = plan.warnings + warn_of_modes(agent)
-    if plan.given.episodic_life and not fleet.offer().has_lives:
-        warnings.append('--episodic_life has no effect: the env\'s reset gives no info["lives"].')
-    if plan.given.normalize_observations and not (
-        agent.normalizers and agent.normalizers.observations
-    ):
-        warnings.append("--normalize_observations has no effect: no leaf is a Box of floats.")
-    for warning in dict.fromkeys(itertools.chain(*gather_json(world(), warnings))):
-        run.say(warning, logging.WARNING)
