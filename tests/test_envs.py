@@ -177,6 +177,7 @@ def test_a_fork_of_the_learner_does_not_keep_its_envs_open(make_learner, tmp_pat
             sleeper.start()
     finally:
         sleeper.kill()
+        sleeper.join()
     assert "closed" in (tmp_path / "0").read_text()
 
 

@@ -29,6 +29,7 @@ def rank_of(launcher, rank):
     return next(child for child in children if child.environ().get("RANK") == str(rank))
 
 
+@pytest.mark.slow
 def test_num_learners_learns_into_one_directory(run_dir):
     flags = ["--env", "support.envs:Cue", "--num_learners", 2, "--xpid", "run", "--disable_cuda"]
     flags += ["--unroll_length", 8, "--learning_rate", 0.01, "--total_steps", 30_000]

@@ -34,6 +34,8 @@ WITH_IMAGES = spaces.Dict(
 SPACES = LEAVES | {"nest": NEST}
 
 
+# A vector env turns a Box of no dimensions into a scalar, of which `contains` warns.
+@pytest.mark.filterwarnings("ignore:.*Casting input x")
 @pytest.mark.parametrize("mode", ["single", "same_step"])
 @pytest.mark.parametrize("name", SPACES)
 def test_actions_reach_the_env_in_their_space_and_stay_as_sampled(make_learner, name, mode):

@@ -22,7 +22,12 @@ def needs_gpus(count):
 def set_ups(*sizes_on_cpu):
     """Parameters of (backend, device, ranks)."""
     return [
-        *(pytest.param(("gloo", "cpu", size), id=f"gloo-{size}") for size in sizes_on_cpu),
+        *(
+            pytest.param(
+                ("gloo", "cpu", size), id=f"gloo-{size}", marks=[pytest.mark.slow] * (size > 2)
+            )
+            for size in sizes_on_cpu
+        ),
         pytest.param(("nccl", "cuda", 1), id="nccl-1", marks=needs_gpus(1)),
         pytest.param(("gloo", "cuda", 2), id="gloo-cuda-2", marks=needs_gpus(1)),
         pytest.param(("nccl", "cuda", 2), id="nccl-2", marks=needs_gpus(2)),
