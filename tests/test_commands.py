@@ -15,6 +15,8 @@ import torch
 from support.checks import read_log
 from support.commands import DEADLINE, env_server, needs_native_grpc, run, started, wait_until
 
+pytestmark = pytest.mark.slow
+
 SMALL = ["--num_actors", 4, "--batch_size", 3, "--unroll_length", 5]
 COUNTER = ["--env", "support.envs:Counter", "--num_servers", 1, *SMALL]
 

@@ -17,6 +17,8 @@ from support.syncing import weights_of
 import torchbeast
 from torchbeast.runs.consensus import SHARED_ROW_SECONDS
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"num_servers": 0, "num_actors": 8, "batch_size": 8, "unroll_length": 5, "seed": 0}
 STRATEGIES = {"summed": {}, "local": {"sync_every": 3}, "sharded": {"shard": True}}
 
