@@ -39,11 +39,18 @@ if(TORCHBEAST_HAS_GRPC)
   target_compile_definitions(pool PUBLIC TORCHBEAST_NATIVE_GRPC)
 endif()
 
+add_library(kernels STATIC src/cc/kernels/kernels.cc)
+target_include_directories(kernels PUBLIC src/cc)
+target_link_libraries(kernels PRIVATE warnings)
+# Otherwise a loop with a comparison is not vectorised.
+target_compile_options(kernels PRIVATE -fno-trapping-math)
+
 pybind11_add_module(_core NO_EXTRAS
+  src/cc/bindings/kernel_bindings.cc
   src/cc/bindings/link_bindings.cc
   src/cc/bindings/module.cc
   src/cc/bindings/pool_bindings.cc)
-target_link_libraries(_core PRIVATE pool warnings)
+target_link_libraries(_core PRIVATE kernels pool warnings)
 
 if(TORCHBEAST_DEVELOP)
   include(third_party/googletest.cmake)

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, TypeVar
 
+import psutil
+
 from benchmarks.ceiling import Ceiling, measure_ceiling
 from benchmarks.runs import SOLVED_RETURN, measure_rate, measure_soak, measure_solve
 from benchmarks.sync import NETWORKS, measure_sync
@@ -38,6 +40,7 @@ def main() -> None:
 
     print(f"{len(os.sched_getaffinity(0))} cores, load average {os.getloadavg()[0]:.2f}")
     for name in flags.names or defaults:
+        before = psutil.cpu_times()
         if name == "solve":
             line = report_solve(flags.seeds)
         elif name == "sync":
@@ -48,7 +51,14 @@ def main() -> None:
             line = report_determinism(name, flags.seconds, flags.repeats)
         else:
             line = report_rate(name, flags.seconds, flags.repeats)
-        print(f"{name}: {line}", flush=True)
+        print(f"{name}: {line}{warn_of_steal(before)}", flush=True)
+
+
+def warn_of_steal(before: Any) -> str:
+    """A virtual machine loses time to its neighbours. Rates pay for that, and ceilings do not."""
+    now = psutil.cpu_times()
+    share = (now.steal - before.steal) / (sum(now) - sum(before))
+    return f"\n  Not an idle machine: its host took {share:.0%} of the time." * (share > 0.02)
 
 
 def report_rate(name: str, seconds: float, repeats: int) -> str:

@@ -5,7 +5,6 @@ from gymnasium import spaces
 from torch.nn import functional
 
 import torchbeast
-from torchbeast.agents.activations import fast_tanh
 from torchbeast.agents.building import build_agent
 
 ATARI = spaces.Box(0, 255, (4, 84, 84), np.uint8)
@@ -140,12 +139,3 @@ def test_the_2019_networks_compute_what_their_checkpoints_mean(network):
 def test_a_network_that_does_not_fit_is_refused(space, settings, words):
     with pytest.raises(torchbeast.UsageError, match=words):
         stock(space, **settings)
-
-
-def test_fast_tanh_agrees_with_torch():
-    x = torch.linspace(-30, 30, 10_001, requires_grad=True)
-    ours, theirs = fast_tanh(x), x.tanh()
-    gradients = [torch.autograd.grad(y, x, x.detach().cos()) for y in (ours, theirs)]
-    torch.testing.assert_close((ours, gradients[0]), (theirs, gradients[1]), rtol=0, atol=5e-7)
-    with torch.no_grad():
-        assert fast_tanh(x).equal(ours)

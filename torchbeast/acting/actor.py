@@ -36,9 +36,10 @@ class Actor:
     ) -> None:
         self._rollout_shape = config.unroll_length, share.batch_size
         self._device = device
-        self._source = agent
         # `to` lays the copied weights of an LSTM out as cuDNN needs them.
         self._agent = copy.deepcopy(agent).to(device).eval().requires_grad_(False)
+        # Walking the modules at every publish would cost more than the copy.
+        self._modules, self._source_modules = list(self._agent.modules()), list(agent.modules())
         self._weights_lock = threading.Lock()  # Guards the copy's weights and their version.
         self._version = 0
         self._has_begun = False
@@ -75,8 +76,8 @@ class Actor:
     def publish(self, version: int) -> None:
         """Copies the learner's parameters and buffers, between two batches."""
         with self._weights_lock, torch.inference_mode():
-            if weights := _weights(self._agent):
-                torch._foreach_copy_(weights, _weights(self._source))
+            if weights := _weights(self._modules):
+                torch._foreach_copy_(weights, _weights(self._source_modules))
             self._version = version
         if not self._has_begun:
             self._has_begun = True
@@ -169,8 +170,9 @@ def as_acting() -> Iterator[None]:
         raise
 
 
-def _weights(agent: Agent) -> list[Tensor]:
-    return [*agent.parameters(), *agent.buffers()]
+def _weights(modules: list[torch.nn.Module]) -> list[Tensor]:
+    tables = (table for module in modules for table in (module._parameters, module._buffers))
+    return [tensor for table in tables for tensor in table.values() if tensor is not None]
 
 
 def _copy_result(result: Nest, structure: optree.PyTreeSpec, outputs: list[Tensor]) -> None:

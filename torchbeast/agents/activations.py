@@ -1,26 +1,31 @@
-"""tanh by way of sigmoid. On AMD processors torch's own is the largest cost of a small network."""
+"""tanh in one pass. On AMD processors torch's own is the largest cost of a small network."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchbeast import _core
+from torchbeast.learning.compute import suits_kernels
 
-def fast_tanh(x: Tensor) -> Tensor:
-    if not (x.is_cpu and x.dtype == torch.float32):
+
+def fast_tanh_(x: Tensor) -> Tensor:
+    """May overwrite `x`."""
+    if not suits_kernels(x):
         return x.tanh()
-    return _Tanh.apply(x) if x.requires_grad else _tanh(x)
-
-
-def _tanh(x: Tensor) -> Tensor:
-    y = (x + x).sigmoid_()
-    return y.add_(y).sub_(1)
+    if x.requires_grad:
+        return _Tanh.apply(x)
+    x = x.contiguous()
+    _core.write_tanh(values := x.numpy(), values)
+    return x
 
 
 class _Tanh(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor) -> Tensor:
-        context.save_for_backward(y := _tanh(x))
+        y = x.new_empty(x.shape)
+        _core.write_tanh(x.numpy(), y.numpy())
+        context.save_for_backward(y)
         return y
 
     @staticmethod

@@ -9,8 +9,11 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from torchbeast.agents.data import Nest, Output, Rollout, Step
+from torchbeast.agents.distributions import logits_for_kernels, sample_with_log_prob
 from torchbeast.agents.normalization import Normalizers
 from torchbeast.config import Config
+from torchbeast.learning.compute import suits_kernels
+from torchbeast.learning.fused_loss import fused_impala_loss
 from torchbeast.learning.losses import appo_loss, clip_and_scale, impala_loss
 
 
@@ -50,8 +53,7 @@ class Agent(nn.Module):
     def act(self, step: Step, state: Nest) -> tuple[tuple[Nest, Tensor, Nest], Nest]:
         """Returns (action, log_prob, extras), each [1, B, ...], and the next state."""
         output, state = self(step, state)
-        action = output.policy.sample()
-        return (action, output.policy.log_prob(action), output.extras), state
+        return (*sample_with_log_prob(output.policy), output.extras), state
 
     def observe(self, rollout: Rollout) -> None:
         """Called once for each fresh rollout, before any loss. Update running statistics here."""
@@ -81,6 +83,24 @@ class Agent(nn.Module):
             momentum=config.momentum,
             foreach=True,
         )
+
+    def _loss_to_minimise(self, rollout: Rollout) -> tuple[Tensor, Mapping[str, Tensor | float]]:
+        """`loss`, for a caller that needs no more than the first derivative of the scalar."""
+        if self.config.loss != "impala" or getattr(self.loss, "__func__", None) is not Agent.loss:
+            return self.loss(rollout)
+        output, _ = self(rollout.steps, rollout.state)
+        logits, value = logits_for_kernels(output.policy), output.value
+        reward = self.reward(rollout)
+        # The plain loss is the one that explains a wrong shape.
+        if (
+            logits is not None
+            and suits_kernels(value)
+            and suits_kernels(reward)
+            and logits.shape[:-1] == value.shape == rollout.steps.first.shape
+            and reward.shape == rollout.valid.shape
+        ):
+            return fused_impala_loss(logits, value, rollout, self.config, reward)
+        return impala_loss(output, rollout, self.config, reward)
 
 
 def take_in(agent: Agent, rollout: Rollout) -> None:

@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from torchbeast import _core
+from torchbeast.learning.compute import suits_kernels
+
 # As good as minus infinity, but it gives no NaN, even in a row where every action is ruled out.
 _IMPOSSIBLE = -1e30
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -36,9 +39,17 @@ class Categorical:
     """
 
     def __init__(self, logits: Tensor) -> None:
-        if logits.dtype != torch.float64:
-            logits = logits.float()
-        self.logits = logits.clamp(min=_IMPOSSIBLE).log_softmax(-1)
+        self._given = logits if logits.dtype in (torch.float32, torch.float64) else logits.float()
+        self._normalized: Tensor | None = None
+
+    @property
+    def logits(self) -> Tensor:
+        """The log-probabilities, [..., A]."""
+        if self._normalized is None:
+            # The first use may be under no_grad, and a later one not.
+            with torch.set_grad_enabled(self._given.requires_grad):
+                self._normalized = self._given.clamp(min=_IMPOSSIBLE).log_softmax(-1)
+        return self._normalized
 
     def sample(self) -> Tensor:
         """Returns [...] int64."""
@@ -60,6 +71,19 @@ class Categorical:
 
     def entropy(self) -> Tensor:
         return -(self.logits.exp() * self.logits).sum(-1)
+
+
+def logits_for_kernels(policy: Policy) -> Tensor | None:
+    """The logits that `policy` was given, if a kernel can stand in for it."""
+    return policy._given if type(policy) is Categorical and suits_kernels(policy._given) else None
+
+
+def sample_with_log_prob(policy: Policy) -> tuple[Any, Tensor]:
+    if (logits := logits_for_kernels(policy)) is None or logits.requires_grad:
+        action = policy.sample()
+        return action, policy.log_prob(action)
+    choice, log_prob = _core.draw(logits.numpy(), torch.rand(logits.shape[:-1]).numpy())
+    return torch.from_numpy(choice), torch.from_numpy(log_prob)
 
 
 class Normal:

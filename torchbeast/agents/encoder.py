@@ -7,7 +7,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from torchbeast.agents.activations import fast_tanh
+from torchbeast.agents.activations import fast_tanh_
 from torchbeast.agents.data import Nest
 from torchbeast.agents.inputs import FlatInput, ImageInput, is_image
 from torchbeast.envs.spaces import flatten_space
@@ -47,7 +47,7 @@ class Encoder(nn.Module):
         parts = [encode(value) for encode, value in zip(self.leaves, values, strict=True)]
         hidden = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
         for layer in self.layers:
-            hidden = fast_tanh(layer(hidden))
+            hidden = fast_tanh_(layer(hidden))
         return hidden
 
 

@@ -1,5 +1,6 @@
 """Turns the actions that an agent sampled into ones that lie in the env's space."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -17,6 +18,12 @@ class ActionFormat:
     def __init__(self, space: AnySpace, count: int) -> None:
         self._leaves, self._structure = flatten_actions(space)
         self._count = count
+        self._converters = [
+            functools.partial(_offset, leaf, *choices_of(leaf.space))
+            if leaf.is_choice
+            else functools.partial(_clip, leaf)
+            for leaf in self._leaves
+        ]
         self.size = size_of(self._leaves, count)
 
     def read(self, data: bytes | memoryview) -> list[Array]:
@@ -24,9 +31,9 @@ class ActionFormat:
         if len(data) != self.size:
             raise EnvError(f"got {len(data)} bytes of actions, not {self.size}")
         arrays, offset = [], 0
-        for leaf in self._leaves:
+        for leaf, convert in zip(self._leaves, self._converters, strict=True):
             sampled: Array = np.ndarray((self._count, *leaf.shape), leaf.dtype, data, offset)
-            arrays.append(_offset(leaf, sampled) if leaf.is_choice else _clip(leaf, sampled))
+            arrays.append(convert(sampled))
             offset += padded(sampled.nbytes)
         return arrays
 
@@ -44,8 +51,7 @@ class ActionFormat:
         return map(self._structure.unflatten, zip(*columns, strict=True))
 
 
-def _offset(leaf: Leaf, indices: Array) -> Array:
-    start, counts = choices_of(leaf.space)
+def _offset(leaf: Leaf, start: Array, counts: Array, indices: Array) -> Array:
     # Read as unsigned, a negative index is too large as well.
     if (outside := indices.view(np.uint64) >= counts.view(np.uint64)).any():
         raise EnvError(

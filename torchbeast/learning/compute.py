@@ -1,4 +1,4 @@
-"""The process-wide settings of a run: threads, seed and allocator."""
+"""How a run computes: threads, seed, allocator and kernels."""
 
 import contextlib
 import ctypes
@@ -12,6 +12,21 @@ import torch
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_BYTES = 2**30
+# Past this, torch's threads make up for the cost of its calls.
+_MAX_KERNEL_ELEMENTS = 2**19
+
+
+def suits_kernels(tensor: torch.Tensor) -> bool:
+    """Whether the kernels of src/cc/kernels can take `tensor`. No tracer can follow them."""
+    return (
+        not torch.compiler.is_compiling()
+        and not torch._C._is_tracing()
+        and not torch._C._are_functorch_transforms_active()
+        and type(tensor) is torch.Tensor
+        and tensor.is_cpu
+        and tensor.dtype is torch.float32
+        and tensor.numel() <= _MAX_KERNEL_ELEMENTS
+    )
 
 
 @contextlib.contextmanager

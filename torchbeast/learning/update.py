@@ -87,7 +87,7 @@ class Updater:
 
     def _loss(self, rollout: "Rollout") -> tuple[torch.Tensor, Mapping[str, Any]]:
         try:
-            return self.agent.loss(rollout)
+            return self.agent._loss_to_minimise(rollout)
         except Exception as error:
             error.add_note("This was raised in the learner, by the agent's loss.")
             raise

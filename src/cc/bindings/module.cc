@@ -1,7 +1,8 @@
 #include "bindings/bindings.h"
 
 PYBIND11_MODULE(_core, module) {
-  module.doc() = "The actor pool and its links. Private to torchbeast.";
+  module.doc() = "The actor pool, its links, and kernels. Private to torchbeast.";
+  torchbeast::bind_kernels(module);
   torchbeast::bind_links(module);
   torchbeast::bind_pool(module);
 }

@@ -70,7 +70,10 @@ class Strategy:
         return Outcome(loss, extra, *self._clip_and_step(max_norm))
 
     def _clip_and_step(self, max_norm: float) -> tuple[float, bool]:
-        grad_norm = torch.nn.utils.clip_grad_norm_(self._parameters, max_norm).item()
-        if math.isfinite(grad_norm):
+        gradients = [p.grad for p in self._parameters if p.grad is not None]
+        total = torch.nn.utils.get_total_norm(gradients)
+        if math.isfinite(grad_norm := total.item()):
+            if grad_norm > max_norm:
+                torch.nn.utils.clip_grads_with_norm_(self._parameters, max_norm, total)
             self.optimizer.step()
         return grad_norm, math.isfinite(grad_norm)
