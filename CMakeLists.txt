@@ -25,6 +25,7 @@ add_library(pool STATIC
   src/cc/links/shared_memory_link.cc
   src/cc/pool/actor_pool.cc
   src/cc/pool/column_writer.cc
+  src/cc/pool/frame_history.cc
   src/cc/pool/group.cc
   src/cc/pool/rollout_store.cc
   src/cc/pool/row_layout.cc
@@ -33,9 +34,9 @@ target_include_directories(pool PUBLIC src/cc)
 target_link_libraries(pool PUBLIC Threads::Threads PRIVATE warnings)
 
 if(TORCHBEAST_HAS_GRPC)
-  add_grpc_library(batched_env proto/batched_env.proto)
+  add_message_library(batched_env proto/batched_env.proto)
   target_sources(pool PRIVATE src/cc/links/grpc_link.cc)
-  target_link_libraries(pool PRIVATE batched_env)
+  target_link_libraries(pool PUBLIC batched_env)
   target_compile_definitions(pool PUBLIC TORCHBEAST_NATIVE_GRPC)
 endif()
 
@@ -56,7 +57,10 @@ if(TORCHBEAST_DEVELOP)
   include(third_party/googletest.cmake)
   if(GTest_FOUND)
     file(GLOB test_sources CONFIGURE_DEPENDS tests/cc/*_test.cc)
-    add_executable(core_tests EXCLUDE_FROM_ALL ${test_sources})
+    add_executable(core_tests EXCLUDE_FROM_ALL ${test_sources} tests/fuzz/replies.cc)
     target_link_libraries(core_tests PRIVATE pool warnings GTest::gtest_main)
   endif()
+  # For scripts/fuzz, which builds with Clang.
+  add_executable(fuzz_replies EXCLUDE_FROM_ALL tests/fuzz/replies.cc)
+  target_link_libraries(fuzz_replies PRIVATE pool -fsanitize=fuzzer)
 endif()

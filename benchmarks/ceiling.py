@@ -12,7 +12,7 @@ from gymnasium.vector import VectorEnv
 from benchmarks import plain
 from benchmarks.workloads import Workload
 from torchbeast.envs.factory import EnvFactory
-from torchbeast.learners.share import count_cores
+from torchbeast.learners.quotas import count_cores
 from torchbeast.learning.compute import keep_freed_memory
 
 

@@ -54,7 +54,10 @@ def test_a_same_step_env_that_hides_its_mode_is_refused(make_learner):
         env.metadata = {}
         return env
 
-    with make_learner(secretive) as learner, pytest.raises(torchbeast.EnvError, match="SAME_STEP"):
+    with (
+        make_learner(secretive) as learner,
+        pytest.raises(torchbeast.UsageError, match="SAME_STEP"),
+    ):
         list(learner.rollouts())
 
 
@@ -66,12 +69,19 @@ def test_a_same_step_env_that_hides_its_mode_is_refused(make_learner):
         ("single", "shape", r"(?s)env 1 failed in step.*of shape \(1,\), but its space says"),
     ],
 )
-def test_a_bad_value_never_enters_a_rollout(make_learner, mode, where, words):
+def test_a_bad_value_never_enters_a_rollout_and_ends_the_run_if_it_repeats(
+    make_learner, mode, where, words
+):
     with (
         make_learner(envs.in_mode(mode, envs.Faulty, where=where)) as learner,
         pytest.raises(torchbeast.EnvError, match=words),
     ):
-        take(learner, 1)
+        list(map(assert_is_finite, learner.rollouts()))
+
+
+def assert_is_finite(rollout):
+    assert rollout.steps.observation.isfinite().all()
+    assert rollout.steps.reward.isfinite().all()
 
 
 @pytest.mark.parametrize(

@@ -1,20 +1,21 @@
 """One suite for all four links."""
 
 import os
-import socket
+import re
 import threading
 
+import numpy as np
 import psutil
 import pytest
 import torch
+from gymnasium import spaces
 from support import envs
 from support.agents import Tallying, Uniform
 from support.checks import assert_exact, take, take_until_each_env_has
 from support.commands import needs_native_grpc
+from support.traced import Ledger, Traced
 
 import torchbeast
-from torchbeast.acting.connections import GrpcioConnection, SharedMemoryConnection
-from torchbeast.envs import batched_env_pb2 as wire
 
 
 @pytest.fixture(
@@ -72,35 +73,36 @@ def test_carries_replies_over_grpcs_default_limit(linked):
 
 
 @pytest.mark.parametrize("where", ["constructor", "reset", "step"])
-def test_reports_the_envs_traceback(linked, where):
+def test_a_fault_that_repeats_ends_the_run_with_the_envs_traceback(linked, where):
     with (
         pytest.raises(torchbeast.EnvError) as caught,
         linked(envs.in_mode("single", envs.Faulty, where=where)) as learner,
     ):
-        take(learner, 1)
+        list(learner.rollouts())
     assert f"{where}:\nTraceback" in str(caught.value)
     assert "in fail_in" in str(caught.value)
     assert str(caught.value).endswith(f"ZeroDivisionError: boom in {where} ☃")
 
 
-def test_reports_a_dead_server(link, linked):
+def test_a_server_that_keeps_dying_ends_the_run(link, linked):
     if link == "in-process":
         pytest.skip("it has no server")
     with (
         linked(envs.in_mode("single", envs.Faulty, where="exit")) as learner,
-        pytest.raises(torchbeast.EnvError, match=r"on local server \d+: the server has gone"),
+        pytest.raises(torchbeast.EnvError, match=r"local server \d+: .* exited with status 1"),
     ):
         list(learner.rollouts())
 
 
 def test_only_an_in_process_env_may_outlast_the_step_timeout(link, linked):
     settings = {"num_actors": 1, "batch_size": 1, "unroll_length": 1, "step_timeout": 0.2}
-    with linked(lambda: envs.Counter(delay=0.8), **settings) as learner:
+    with linked(lambda: envs.Counter(delay=3), **settings) as learner:
         if link == "in-process":
             assert_exact(take(learner, 1))
         else:
-            with pytest.raises(torchbeast.EnvError, match=r"within 0.2 s; raise --step_timeout"):
-                list(learner.rollouts())
+            (rollout,) = take(learner, 1)
+            assert not rollout.valid.any()
+            assert "within 0.2 s; raise --step_timeout" in (learner.run_dir / "out.log").read_text()
 
 
 def test_builds_steps_and_closes_each_env_on_one_thread(link, linked, tmp_path):
@@ -121,15 +123,48 @@ def test_leaves_no_process_thread_or_shared_memory(linked):
     assert not [m for m in psutil.Process().memory_maps() if "memfd:torchbeast" in m.path]
 
 
-@pytest.mark.parametrize("kind", ["shared memory", "grpcio"])
-def test_a_connection_may_be_closed_before_its_server_listens(kind, tmp_path):
-    address = f"unix:{tmp_path}/unused"
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        connection = (
-            GrpcioConnection(address)
-            if kind == "grpcio"
-            else SharedMemoryConnection(address, 0, -1, ours)
-        )
-        connection.open(wire.Hello(), wait_for_server=connection.close)
-        assert isinstance(connection.greeting.exception(timeout=60), torchbeast.EnvError)
+def test_carries_actions_over_grpcs_default_limit(linked):
+    class Echo(envs.Counter):
+        observation_space = action_space = spaces.Box(-9, 9, (2_000_000,))
+
+        def reset(self, **_):
+            return np.zeros(2_000_000), {}
+
+        def step(self, action):
+            return action, 0, False, False, {}
+
+    class Noisy(torchbeast.Agent):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.unused = torch.nn.Parameter(torch.zeros(1))
+
+        def act(self, step, state):
+            return (torch.rand_like(step.observation), torch.zeros_like(step.reward), ()), state
+
+    with linked(Echo, Noisy, num_actors=1, batch_size=1, unroll_length=2) as learner:
+        (rollout,) = take(learner, 1)
+    assert rollout.action.std() > 0.2
+    assert torch.equal(rollout.steps.observation[1:], rollout.action)
+
+
+def test_carries_a_replacement_with_its_traceback(linked, tmp_path):
+    ledger = Ledger()
+    (tmp_path / "2").write_text("step")
+    with linked(Traced, env_kwargs={"cues": str(tmp_path)}) as learner:
+        ledger.follow(learner, lambda: ledger.has_stepped([2], lives=2))
+    words = r"(?s)Replaced env 2 .* failed in step:\nTraceback.*ZeroDivisionError: boom in step ☃"
+    assert re.search(words, (learner.run_dir / "out.log").read_text())
+    assert (learner.metrics["env_faults"], learner.metrics["server_faults"]) == (1, 0)
+
+
+def test_an_action_outside_the_space_ends_the_run_at_once(linked):
+    class Wayward(Uniform):
+        def act(self, step, state):
+            (action, log_prob, extras), state = super().act(step, state)
+            return (action + 3, log_prob, extras), state
+
+    with (
+        pytest.raises(torchbeast.UsageError, match="the agent chose action"),
+        linked(envs.Counter, Wayward) as learner,
+    ):
+        take(learner, 1)

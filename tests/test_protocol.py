@@ -2,35 +2,42 @@
 
 import contextlib
 import queue
+import re
 import struct
+import subprocess
 
 import grpc
 import pytest
+from fuzz import messages
+from hypothesis import given
+from hypothesis import strategies as st
 from support import envs
+from support.agents import Uniform
+from support.checks import assert_exact, take
+from support.commands import started
+from support.serving import serving
 
 import torchbeast
-from torchbeast.acting.connections import dial
+from torchbeast.acting.offers import read_welcome
+from torchbeast.acting.trouble import Trouble
 from torchbeast.envs import batched_env_pb2 as wire
+from torchbeast.envs import batched_env_pb2_grpc as service
 from torchbeast.envs import protocol
-from torchbeast.envs.factory import EnvFactory
 from torchbeast.envs.server import EnvServer
 
 
-@contextlib.contextmanager
-def serving(env, server_class=EnvServer):
-    server = server_class(EnvFactory(env), "127.0.0.1:0")
-    try:
-        yield server.address
-    finally:
-        server.stop()
+@pytest.fixture
+def channel():
+    with (
+        serving(envs.in_mode("same_step", length=1)) as address,
+        grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel,
+    ):
+        yield channel
 
 
 @pytest.fixture
-def stub():
-    with serving(envs.in_mode("same_step", length=1)) as address:
-        channel, stub = dial(address)
-        with channel:
-            yield stub
+def stub(channel):
+    return service.BatchedEnvStub(channel)
 
 
 def hello(**changes):
@@ -65,6 +72,7 @@ def test_a_newer_learner_is_offered_this_version_without_unknown_features(stub):
         ([hello(seeds=[])], "one seed for each env"),
         ([hello(env_indices=range(2**16 + 1))], "1 to 65536 envs"),
         ([hello(shared_memory_slot=0)], "Only the learner that started"),
+        ([hello(), hello()], "takes only actions"),
         ([hello(), wire.Request(actions=b"abc")], "3 bytes of actions, not 8"),
         ([hello(), wire.Request(actions=struct.pack("<q", 3))], "chose action 3"),
     ],
@@ -103,23 +111,134 @@ def test_a_learner_refuses_a_version_that_it_does_not_speak(make_learner):
         make_learner(None, env_servers=address, num_servers=None)
 
 
-def test_a_learner_refuses_a_reply_that_is_cut_short(make_learner):
-    def cut(reply):
-        if reply.HasField("steps"):
-            reply.steps = reply.steps[:-1]
+@pytest.mark.parametrize("native", ["AUTO", "OFF"])
+@pytest.mark.parametrize(
+    ("bad_reply", "words"),
+    [
+        (wire.Reply(steps=bytes(24)).SerializeToString(), "it is cut short"),
+        (wire.Reply(steps=bytes(48) + b"\x09" + bytes(7)).SerializeToString(), "unknown kind 9"),
+        (wire.Reply(welcome=wire.Welcome()).SerializeToString(), "it holds no steps"),
+        (b"\xff\xff", "it is no Reply"),
+        (bytes(2**21), "larger than max"),
+    ],
+    ids=["short", "event", "kind", "bytes", "size"],
+)
+def test_a_bad_reply_ends_that_servers_streams_only(
+    make_learner, monkeypatch, native, bad_reply, words
+):
+    monkeypatch.setenv("TORCHBEAST_NATIVE_GRPC", native)
+    monkeypatch.setattr(protocol, "MAX_REPLY_BYTES", 2**19)
 
+    class Garbling(EnvServer):
+        def __init__(self, *arguments):
+            with monkeypatch.context() as patch:
+                patch.setattr(wire.Reply, "SerializeToString", self.serialize)
+                super().__init__(*arguments)
+
+        def serialize(self, reply, real=wire.Reply.SerializeToString):
+            return bad_reply if reply.HasField("steps") else real(reply)
+
+    settings = {"num_servers": None, "num_actors": 2}
     with (
-        serving(envs.Counter, tampering(cut)) as address,
-        make_learner(None, env_servers=address, num_servers=None) as learner,
-        pytest.raises(torchbeast.EnvError, match=f"on {address}: .* it is cut short"),
+        serving(envs.Counter) as counters,
+        serving(envs.Counter, Garbling) as bad,
+        make_learner(None, Uniform, env_servers=[counters, bad], **settings) as learner,
     ):
-        next(learner.rollouts())
+        log = learner.run_dir / "out.log"
+        rollouts = []
+        while f"Lost server {bad}" not in log.read_text():
+            rollouts += take(learner, 1)
+    assert words in log.read_text()
+    assert list(assert_exact(rollouts)) == [0]
 
 
-def test_servers_with_different_spaces_are_refused(make_learner):
+def test_an_odd_server_is_refused_and_both_spaces_are_shown(make_learner):
     with (
+        serving(envs.Cue) as odd,
         serving(envs.Counter) as one,
-        serving(envs.Cue) as other,
-        pytest.raises(torchbeast.UsageError, match=rf"{one} have \(Box.*{other} have \(Discrete"),
+        serving(envs.Counter) as two,
+        make_learner(None, env_servers=[odd, one, two], num_servers=None, num_actors=6) as learner,
     ):
-        make_learner(None, env_servers=[one, other], num_servers=None)
+        assert set(assert_exact(take(learner, 20))) <= {2, 3, 4, 5}
+    words = rf"without server {odd}.* on server {one} have \(Box.* on server {odd} have \(Discrete"
+    assert re.search(words, (learner.run_dir / "out.log").read_text())
+
+
+def test_local_envs_with_different_spaces_are_refused(make_learner):
+    with pytest.raises(torchbeast.UsageError, match=r"have \(Box.* have \(Discrete"):
+        make_learner(
+            lambda env_index: envs.Counter() if env_index < 2 else envs.Cue(), num_servers=1
+        )
+
+
+def nested(depth):
+    return wire.Space(
+        tuple={"spaces": [nested(depth - 1)]} if depth else None,
+        discrete=None if depth else {"n": 2},
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"observation_space": nested(31)}, "nested over 30 deep"),
+        ({"observation_space": {"multi_binary": {"shape": [2**31, 4]}}}, "would not fit a message"),
+        ({"observation_space": {"box": {"dtype": "object"}}}, "cannot hold 'object'"),
+        ({"action_space": {"discrete": {"n": 0}}}, "malformed"),
+        ({"frame_stacks": [{"leaf": 0, "axis": 0}]}, "no frames along axis 0"),
+    ],
+)
+def test_a_malformed_welcome_is_refused(changes, words):
+    fields = {"version": 1, "observation_space": nested(30), "action_space": nested(0)}
+    assert read_welcome(wire.Reply(welcome=fields), [])[1] == []
+    with pytest.raises(Trouble, match=words):
+        read_welcome(wire.Reply(welcome=fields | changes), [])
+
+
+@pytest.mark.parametrize(("size", "code"), [(2, "INTERNAL"), (2**28 + 2**21, "RESOURCE_EXHAUSTED")])
+def test_bytes_that_are_no_request_end_their_stream_with_a_status(channel, stub, size, code):
+    call = channel.stream_stream("/torchbeast.wire.BatchedEnv/Group")
+    with pytest.raises(grpc.RpcError) as caught:
+        list(call(iter([b"\xff" * size]), timeout=60))
+    assert caught.value.code().name == code
+    assert len(list(stub.Group(iter([hello()]), timeout=60))) == 2
+
+
+def test_a_server_refuses_streams_past_its_limit_and_still_answers(stub, monkeypatch):
+    monkeypatch.setattr(protocol, "MAX_GROUPS_PER_SERVER", 3)
+    requests = [queue.SimpleQueue() for _ in range(3)]
+    streams = [stub.Group(iter(waiting.get, None), timeout=60) for waiting in requests]
+    for waiting, stream in zip(requests, streams, strict=True):
+        waiting.put(hello())
+        assert next(stream).HasField("welcome")
+    with pytest.raises(grpc.RpcError, match="limit of 3 streams"):
+        next(stub.Group(iter([hello()]), timeout=60))
+    assert stub.Describe(wire.DescribeRequest(), timeout=60).env
+    for waiting, stream in zip(requests, streams, strict=True):
+        waiting.put(None)
+        list(stream)
+
+
+def test_a_stream_that_never_says_hello_is_ended(stub, monkeypatch):
+    monkeypatch.setattr("torchbeast.envs.server.HELLO_SECONDS", 0.1)
+    silence = queue.SimpleQueue()
+    with pytest.raises(grpc.RpcError, match="CANCELLED"):
+        list(stub.Group(iter(silence.get, None), timeout=60))
+    silence.put(None)
+
+
+@given(st.binary(max_size=300), st.integers(0, 99))
+def test_the_fuzzers_harness_survives_mutations_of_its_seeds(noise, position):
+    for seed in messages.SEEDS:
+        messages.feed(seed[:position] + noise[:2] + seed[position + len(noise[:2]) :] + noise[2:])
+
+
+def test_a_server_written_from_the_docs_alone_trains_a_learner(small):
+    with started("python", "support/foreign_server.py", stdout=subprocess.PIPE) as server:
+        address = server.stdout.readline().strip()
+        settings = {"num_actors": 32, "batch_size": 32, "unroll_length": 8, "num_servers": None}
+        result = torchbeast.train(
+            env_servers=address, learning_rate=0.01, total_steps=30_000, **small | settings
+        )
+    assert result.metrics["mean_return_100"] > 0.9  # Chance is 0.5.
+    assert result.metrics["server_faults"] == 0

@@ -180,7 +180,7 @@ def test_an_info_key_is_averaged_over_the_steps_that_have_it(make_learner, mode)
 def test_an_info_key_that_is_no_number_is_named(make_learner):
     with (
         make_learner(Succeeding, info_keys="text") as learner,
-        pytest.raises(torchbeast.EnvError, match=r"info\['text'\] is no number"),
+        pytest.raises(torchbeast.UsageError, match=r"info\['text'\] is no number"),
     ):
         take(learner, 1)
 

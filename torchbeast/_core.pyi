@@ -1,6 +1,7 @@
 """The C++ extension. The headers in src/cc say what each call does and what wakes it."""
 
 from collections.abc import Sequence
+from enum import Enum
 from typing import Any
 
 from numpy.typing import NDArray
@@ -13,7 +14,14 @@ def write_impala_gradients(*arguments: NDArray[Any] | float) -> tuple[float, flo
 
 class LinkError(Exception): ...
 
+class Ending(Enum):
+    LOST = 0
+    FAULT = 1
+    REFUSAL = 2
+    LEFT = 3
+
 class Link:
+    def descriptor(self) -> int: ...
     def close(self) -> None: ...
 
 class SharedMemoryLink(Link):
@@ -21,14 +29,42 @@ class SharedMemoryLink(Link):
 
 class BridgeLink(Link):
     def __init__(self) -> None: ...
+    def far_descriptor(self) -> int: ...
     def next_actions(self) -> bytes | None: ...
     def reply(self, steps: bytes) -> None: ...
-    def fail(self, reason: str) -> None: ...
+    def fail(self, reason: str, ending: Ending) -> None: ...
 
 # Only in a build that found gRPC C++.
 class GrpcLink(Link):
-    def __init__(self, address: str, max_message_bytes: int) -> None: ...
-    def handshake(self, request: bytes) -> bytes: ...
+    def __init__(
+        self,
+        *,
+        address: str,
+        channel_arguments: dict[str, int],
+        authorities: bytes,
+        key: bytes,
+        certificate: bytes,
+        metadata: dict[str, str],
+        hello: bytes,
+    ) -> None: ...
+    def take_greeting(self) -> bytes: ...
+
+STEPS_OF_PROGRESS: int
+
+class NoticeKind(Enum):
+    PROGRESSED = 0
+    OVERDUE = 1
+    ANSWERED = 2
+    REPLACED = 3
+    ENDED = 4
+
+class Notice:
+    kind: NoticeKind
+    group: int
+    text: bytes
+    ending: Ending
+    env_id: int
+    had_progressed: bool
 
 class RolloutSummary:
     valid_steps: int
@@ -78,9 +114,17 @@ class ActorPool:
         lockstep: bool,
     ) -> None: ...
     def add_group(
-        self, name: str, link: Link, env_ids: Sequence[int], initial_state: bytes, timeout: float
+        self,
+        id: int,
+        link: Link,
+        env_ids: Sequence[int],
+        initial_state: bytes,
+        timeout: float,
+        frame_stacks: Sequence[tuple[int, int, int, int]],
     ) -> None: ...
-    def remove_group(self, name: str) -> None: ...
-    def next_batch(self) -> int: ...
+    def remove_group(self, id: int) -> None: ...
+    def notice_descriptor(self) -> int: ...
+    def take_notices(self) -> list[Notice]: ...
+    def next_batch(self, timeout: float) -> int | None: ...
     def answer(self, policy_version: int) -> None: ...
     def close(self) -> None: ...

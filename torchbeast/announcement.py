@@ -17,7 +17,7 @@ from torchbeast.startup import Plan
 def announce(run: Run, plan: Plan, agent: Agent, device: torch.device, fleet: Fleet) -> None:
     config, size = run.config, plan.place.size
     what = f"{type(agent).__name__} on {config.env} with preset {config.preset}, seed {config.seed}"
-    here = f"device {device}: {fleet.describe()}."
+    here = f"device {device}: {fleet.description}."
     if not plan.place.is_launched:
         run.say(f"Training {what}, {here}")
     else:

@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 from pydantic.fields import FieldInfo
 
 from torchbeast.config import Settings
-from torchbeast.errors import CollectiveError, EnvError, UsageError, did_you_mean
+from torchbeast.errors import CollectiveError, EnvError, SaveError, UsageError, did_you_mean
 
 # gRPC's own log would only repeat our errors. Both commands import this file before gRPC.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
@@ -61,7 +61,7 @@ def exit_on_error(command: str) -> Iterator[None]:
     """Ends the command without a traceback of ours where one would tell the user nothing."""
     try:
         yield
-    except (UsageError, EnvError, CollectiveError) as error:
+    except (UsageError, EnvError, CollectiveError, SaveError) as error:
         print(f"{command}: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except KeyboardInterrupt:

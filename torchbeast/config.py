@@ -99,24 +99,41 @@ class ActingSettings(Settings):
     """Envs, over all servers."""
     num_servers: Annotated[Natural, Field(le=1024)] | None = None
     """Server processes of each learner; 0 steps envs in its own. By default one a core, to 16."""
-    env_servers: Annotated[tuple[str, ...], BeforeValidator(_split_commas)] = ()
-    """Addresses of running servers to use in place of local ones: HOST:PORT,HOST:PORT."""
+    env_servers: Annotated[tuple[PathText, ...], BeforeValidator(_split_commas)] = ()
+    """Running servers to use in place of local ones: HOST:PORT,HOST:FIRST-LAST or @FILE."""
+    groups_per_server: Annotated[Count, Field(le=1024)] = 2
+    """Groups of envs on each server, each with a thread. Raise it for envs that mostly wait."""
     transport: Literal["auto", "grpc"] = "auto"
     """grpc forbids shared memory."""
     info_keys: Annotated[tuple[InfoKey, ...], BeforeValidator(_split_commas)] = ()
     """Keys of the env's info to put in rollouts and the log: success,action_mask."""
     episodic_life: bool = False
     """End an episode for the agent when info["lives"] falls. The log still shows whole games."""
-    connect_timeout: Seconds = 15.0
-    """Seconds to wait for each of --env_servers to listen."""
+    connect_timeout: Seconds = 60.0
+    """Seconds to wait with none of --env_servers up, at the start or later."""
     start_timeout: Seconds = 600.0
-    """Seconds that the envs may take to be built and first reset."""
+    """Seconds that the envs may take to be built, or to reset."""
     step_timeout: Seconds = 60.0
     """Seconds that a group of envs may take to answer."""
     max_learner_queue_size: Count | None = None
     """Finished columns at which acting waits for the learner. By default, --batch_size."""
     max_policy_lag: Natural | None = None
     """Drop, and count, columns that are more batches old than this."""
+
+
+class AccessSettings(Settings):
+    """Between a learner and --env_servers"""
+
+    token_file: PathText | None = None
+    """A file with the secret word that a server asks of its learners."""
+    tls_cert: PathText | None = None
+    """This side's PEM certificate. On a server, it turns TLS on."""
+    tls_key: PathText | None = None
+    """The PEM key of --tls_cert."""
+    tls_ca: PathText | None = None
+    """The PEM authority that must have signed the other side's certificate."""
+    keepalive: Annotated[Seconds, Field(ge=0.1)] = 10.0
+    """Seconds between pings on a quiet connection."""
 
 
 class AgentSettings(Settings):
@@ -232,15 +249,25 @@ class RunSettings(Settings):
 
 
 class Config(
-    RunSettings, LearnerSettings, LearningSettings, AgentSettings, ActingSettings, EnvSettings
+    RunSettings,
+    LearnerSettings,
+    LearningSettings,
+    AgentSettings,
+    AccessSettings,
+    ActingSettings,
+    EnvSettings,
 ):
     """The settings of a run. Those not given come from the resumed run, or else the preset."""
 
 
-class ServerConfig(EnvSettings):
+class ServerConfig(AccessSettings, EnvSettings):
     """Server"""
 
     address: str = "127.0.0.1:4431"
     """HOST:PORT or unix:PATH to listen on. Port 0 takes a free one."""
     pipes_basename: str | None = None
-    """unix:PATH, to listen on unix:PATH.0 in place of --address."""
+    """unix:PATH, to listen on unix:PATH.0 and so on in place of --address."""
+    num_servers: Annotated[Count, Field(le=1024)] = 1
+    """Server processes, on the port of --address and those after it. Each uses one core."""
+    insecure: bool = False
+    """Listen beyond loopback with neither a token nor TLS."""

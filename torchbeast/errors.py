@@ -16,6 +16,10 @@ class CollectiveError(RuntimeError):
     """Another rank failed, died, came too late or made another call. The message says which."""
 
 
+class SaveError(OSError):
+    """A file of the run could not be written. What was saved before is intact."""
+
+
 def did_you_mean(typed: str, known: Iterable[str]) -> str:
     """Returns " Did you mean X?" for the nearest known name in any letter case, or ""."""
     by_lower_case = {name.lower(): name for name in known}

@@ -1,51 +1,74 @@
-"""Serves an env to learners, until Ctrl-C or SIGTERM."""
+"""Serves an env to learners. Ctrl-C or SIGTERM lets each group finish its step and close."""
 
+import asyncio
 import logging
-import os
-import signal
 import sys
+import time
 from collections.abc import Sequence
 
 from torchbeast.command_line import exit_on_error, parse_flags
 from torchbeast.config import ServerConfig
-from torchbeast.envs.addresses import check_address
+from torchbeast.envs import child_server
+from torchbeast.envs.access import read_access
+from torchbeast.envs.addresses import check_address, is_private
 from torchbeast.envs.factory import EnvFactory
-from torchbeast.envs.local_server import FROM_LEARNER, serve_learner
 from torchbeast.envs.server import EnvServer
+from torchbeast.envs.server_process import pickle_factory
+from torchbeast.envs.server_team import serve_team
 from torchbeast.errors import UsageError
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
     with exit_on_error("polybeast_env"):
-        if argv and argv[0] == FROM_LEARNER:
-            serve_learner(os.fdopen(int(argv[1]), "rb"))
+        if argv and argv[0] == child_server.FROM_PARENT:
+            child_server.serve_parent(int(argv[1]))
         else:
             _serve(parse_flags(ServerConfig, "polybeast_env", __doc__, argv))
 
 
 def _serve(config: ServerConfig) -> None:
-    address = _address(config)
+    addresses, access = _addresses(config), read_access(config, is_server=True)
+    if not (is_private(addresses[0]) or access.certificate or access.token or config.insecure):
+        raise UsageError(
+            f"Anyone who can reach {addresses[0]} could use this server. "
+            "Give --token_file or --tls_cert, or allow that with --insecure."
+        )
     factory = EnvFactory(config.env, config.env_kwargs, config.vector_env == "auto")
     factory.check()
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    server = EnvServer(factory, address)
-    try:
-        print(f"Server listening on {server.address}", flush=True)
-        server.wait()
-    except KeyboardInterrupt:
-        server.stop()
+    logging.basicConfig(level=logging.INFO, format=child_server.LOG_FORMAT)
+    if len(addresses) > 1:
+        service = child_server.Service(pickle_factory(factory), access, config.keepalive, True)
+        asyncio.run(serve_team(service, addresses, _announce))
+        return
+    signals: set[bool] = set()
+    child_server.handle_signals(lambda: signals.add(True))
+    server = EnvServer(factory, addresses[0], access, config.keepalive)
+    _announce([server.address])
+    # Polls, because a signal that another thread takes would not end this thread's wait.
+    while not signals:
+        time.sleep(0.1)
+    server.stop()
 
 
-def _address(config: ServerConfig) -> str:
-    if config.pipes_basename is None:
-        return check_address(config.address, "--address")
-    if "address" in config.model_fields_set:
-        raise UsageError("Give --address or --pipes_basename, not both.")
-    if not config.pipes_basename.startswith("unix:"):
-        raise UsageError("--pipes_basename must begin with unix:, as unix:/tmp/polybeast does.")
-    return f"{config.pipes_basename}.0"
+def _announce(addresses: Sequence[str]) -> None:
+    print("".join(f"Server listening on {address}\n" for address in addresses), end="", flush=True)
+
+
+def _addresses(config: ServerConfig) -> list[str]:
+    numbers, basename = range(config.num_servers), config.pipes_basename
+    if basename is not None:
+        if "address" in config.model_fields_set:
+            raise UsageError("Give --address or --pipes_basename, not both.")
+        if not basename.startswith("unix:"):
+            raise UsageError("--pipes_basename must begin with unix:, as unix:/tmp/polybeast does.")
+        return [f"{basename}.{number}" for number in numbers]
+    address = check_address(config.address, "--address")
+    if address.startswith("unix:"):
+        return [address] if len(numbers) == 1 else [f"{address}.{number}" for number in numbers]
+    host, _, first = address.rpartition(":")
+    ports = (int(first) and int(first) + number for number in numbers)
+    return [check_address(f"{host}:{port}", "--num_servers") for port in ports]
 
 
 if __name__ == "__main__":

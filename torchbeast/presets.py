@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from torchbeast.config import Config
+from torchbeast.config import AccessSettings, Config
 from torchbeast.errors import UsageError
 
 _ATARI_OF_IMPALA = {
@@ -139,6 +139,10 @@ def unused_settings(given: Config, config: Config) -> list[str]:
         "momentum": is_stock and config.optimizer == "adam" and "with --optimizer adam",
         "clip_ratio": is_stock and config.loss != "appo" and "without --loss appo",
         "reward_scale": config.normalize_returns and "with --normalize_returns",
+        "groups_per_server": config.deterministic and "with --deterministic",
+        **dict.fromkeys(
+            AccessSettings.model_fields, not config.env_servers and "without --env_servers"
+        ),
         "max_learner_queue_size": config.deterministic and "with --deterministic",
     }
     return [

@@ -2,15 +2,15 @@
 
 import itertools
 import secrets
+import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torchbeast import presets
-from torchbeast.acting.connections import ask_env_name
+from torchbeast.acting.dialing import ask_env_names
 from torchbeast.collective.differences import check_same
 from torchbeast.collective.meeting import Meeting
-from torchbeast.config import Config
-from torchbeast.envs.addresses import check_address
+from torchbeast.config import AccessSettings, Config
 from torchbeast.envs.factory import EnvFactory, EnvSource
 from torchbeast.envs.spaces import AnySpace, has_box
 from torchbeast.errors import UsageError
@@ -25,7 +25,8 @@ AgentSource = str | Callable[..., Any]
 # These describe a host, not the run.
 _MAY_DIFFER_BY_RANK = {
     *("num_learners", "backend", "rendezvous", "rank_table", "disable_cuda", "torch_threads"),
-    *("env_servers", "num_servers", "transport", "savedir"),
+    *("env_servers", "num_servers", "groups_per_server", "transport", "savedir"),
+    *AccessSettings.model_fields,
     *("connect_timeout", "start_timeout", "step_timeout", "collective_timeout"),
 }
 # A script that torchrun restarts makes its runs again in the same order.
@@ -79,15 +80,17 @@ def make_plan(
     if settings.get("seed") is None:
         settings["seed"] = random_seed
 
-    served, asked_for = _ask_servers(Config(**settings)), settings.get("env")
+    served, asked_for = ask_env_names(Config(**settings)), settings.get("env")
     if served:
-        settings["env"] = next(iter(served.values()))
+        settings["env"] = statistics.mode(served.values())
     config = presets.complete(settings)
     warnings = [
         f"{address} serves {name}, not {expected}. This run trains on what it serves."
         for address, name in served.items()
         if name != (expected := asked_for or config.env)
     ]
+    if place.env_servers and given.num_servers is not None:
+        warnings.append("--num_servers has no effect on a rank whose --rank_table names servers.")
     if earlier.get("args", {}).get("rank_table") and not given.rank_table:
         warnings.append("This run had a --rank_table. Give it again to use its places and servers.")
     _check_ranks_agree(config, meeting)
@@ -109,11 +112,6 @@ def _record_of(name: str, source: Any) -> str:
             f"not a {type(source).__name__} object."
         )
     return name_of(source)
-
-
-def _ask_servers(config: Config) -> dict[str, str]:
-    addresses = [check_address(address, "--env_servers") for address in config.env_servers]
-    return {address: ask_env_name(address, config.connect_timeout) for address in addresses}
 
 
 def _check_ranks_agree(config: Config, meeting: Meeting) -> None:

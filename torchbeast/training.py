@@ -98,7 +98,7 @@ class Learner:
             version = run.metrics.rollouts
             self._actor.publish(version)
             min_version = 0 if max_lag is None else version - max_lag
-            if taken := self._actor.next_rollout(min_version, run.may_stop_waiting):
+            if taken := self._actor.next_rollout(min_version, run.while_waiting):
                 rollout, summary = taken
                 run.take_in(rollout, summary)
                 yield rollout

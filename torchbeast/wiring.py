@@ -81,7 +81,7 @@ def wire(
 
     # Only now is anything written, so that a refused resume changes nothing.
     record = Record(directory, config, metrics.steps, plan.earlier_metadata) if directory else None
-    run = Run(path, config, updater, metrics, consensus, world(), record)
+    run = Run(path, config, updater, metrics, consensus, world(), record, fleet.journal)
     run.last_row = saved["stats"] if saved else {}
     parts.push(lambda kind, *_: run.close(is_failing=kind is not None))
     announce(run, plan._replace(warnings=plan.warnings + updater.warnings()), agent, device, fleet)

@@ -3,26 +3,25 @@
 #include <future>
 #include <map>
 #include <thread>
+#include <tuple>
 
 #include "fixtures.h"
 
 namespace torchbeast::testing {
 namespace {
 
-std::string error_of_next_batch(Rig& rig) {
-  try {
-    rig.act();
-  } catch (const LinkError& error) {
-    return error.what();
-  }
-  return "no error";
+Notice only_notice(Rig& rig) {
+  const auto notices = rig.pool().notices().take();
+  EXPECT_EQ(notices.size(), 1U);
+  EXPECT_FALSE(is_readable(rig.pool().notices().descriptor()));
+  return notices.at(0);
 }
 
 TEST(ActorPool, BatchesEveryReadyGroupAndScattersTheAnswers) {
   Rig rig(5, 1);
-  const auto two = rig.join("two", {0, 1});
-  const auto silent = rig.join("silent", {2});
-  const auto one = rig.join("one", {3});
+  const auto two = rig.join({0, 1});
+  const auto silent = rig.join({2});
+  const auto one = rig.join({3});
   two->reply(block("ff", {1, 2}));
   one->reply(block("f", {3}));
   EXPECT_EQ(rig.act(), (Ints{1, 2, 3}));
@@ -32,8 +31,8 @@ TEST(ActorPool, BatchesEveryReadyGroupAndScattersTheAnswers) {
 
 TEST(ActorPool, AGroupThatDoesNotFitGoesFirstInTheNextBatch) {
   Rig rig(5, 1, 2);
-  const auto left = rig.join("left", {0, 1});
-  const auto right = rig.join("right", {2, 3});
+  const auto left = rig.join({0, 1});
+  const auto right = rig.join({2, 3});
   right->reply(block("ff", {3, 4}));
   rig.step(*left, block("ff", {1, 2}));
   left->reply(block("..", {5, 6}));
@@ -42,7 +41,7 @@ TEST(ActorPool, AGroupThatDoesNotFitGoesFirstInTheNextBatch) {
 
 TEST(ActorPool, AFullQueueHoldsActingUntilTheLearnerTakes) {
   Rig rig(1, 1);
-  const auto link = rig.join("group", {0});
+  const auto link = rig.join({0});
   rig.step(*link, block("f", {1}));
   rig.step(*link, block(".", {2}));
   link->reply(block(".", {3}));
@@ -64,41 +63,99 @@ TEST(ActorPool, CloseWakesActingAndTheLearner) {
 
 TEST(ActorPool, GroupsJoinAndLeaveWhileItWaits) {
   Rig rig(5, 1);
-  const auto leaver = rig.join("leaver", {0});
+  const auto leaver = rig.join({0});
   auto acting = std::async(std::launch::async, [&] { return rig.act(); });
-  rig.pool().remove_group("leaver");
+  rig.pool().remove_group(0);
   EXPECT_EQ(leaver->next_actions(), std::nullopt);
-  rig.join("joiner", {1})->reply(block("f", {9}));
+  rig.join({1})->reply(block("f", {9}));
   EXPECT_EQ(acting.get(), Ints{9});
 }
 
 TEST(ActorPool, AFailedGroupIsNamedAndTheOthersGoOn) {
   Rig rig(5, 1);
-  rig.join("good", {0})->reply(block("f", {1}));
-  rig.join("bad", {1})->fail("it broke");
-  EXPECT_EQ(error_of_next_batch(rig), "bad: it broke");
+  rig.join({0})->reply(block("f", {1}));
+  rig.join({1})->fail(LinkError("it broke", Ending::kFault));
   EXPECT_EQ(rig.act(), Ints{1});
+  const Notice notice = only_notice(rig);
+  EXPECT_EQ(std::tie(notice.kind, notice.group, notice.text, notice.ending),
+            std::tuple(Notice::Kind::kEnded, 1, "it broke", Ending::kFault));
 }
 
-TEST(ActorPool, ASilentGroupTimesOut) {
+TEST(ActorPool, AnOverdueGroupIsReportedAndMayStillAnswer) {
   Rig rig(5, 1);
-  rig.join("slow", {0}, 0.01);
-  EXPECT_EQ(error_of_next_batch(rig).rfind("slow: no reply within 0.01 s", 0), 0U);
+  const auto link = rig.join({0}, 0);
+  EXPECT_TRUE(rig.act(0, 0).empty());
+  EXPECT_EQ(only_notice(rig).kind, Notice::Kind::kOverdue);
+  link->reply(block("f", {1}));
+  EXPECT_EQ(rig.act(), Ints{1});
+  EXPECT_EQ(only_notice(rig).kind, Notice::Kind::kAnswered);
 }
 
 TEST(ActorPool, AReplyThatCameInTimeIsNeverLate) {
   Rig rig(5, 1);
-  rig.join("prompt", {0}, 0)->reply(block("f", {1}));
+  rig.join({0}, 0)->reply(block("f", {1}));
   EXPECT_EQ(rig.act(), Ints{1});
+  EXPECT_TRUE(rig.pool().notices().take().empty());
 }
 
 TEST(ActorPool, AnEnvMustResetAfterItsEnd) {
   Rig rig(5, 1);
-  const auto link = rig.join("group", {4});
+  const auto link = rig.join({4});
   rig.step(*link, block("f", {1}));
   rig.step(*link, block("t", {2}));
   link->reply(block(".", {3}));
-  EXPECT_EQ(error_of_next_batch(rig), "group: env 4 went on without a reset");
+  EXPECT_TRUE(rig.act(0, 0).empty());
+  EXPECT_EQ(only_notice(rig).text, "env 4 went on without a reset");
+}
+
+TEST(ActorPool, AColumnOutlivesItsGroupAndGoesOnWithAnInvalidStep) {
+  Rig rig(3, 1);
+  const auto lost = rig.join({4});
+  rig.step(*lost, block("f", {1}));
+  rig.step(*lost, block(".", {2}));
+  rig.pool().remove_group(4);
+  const auto next = rig.join({5, 4});
+  rig.step(*next, block("fT", {9, 3}));
+  rig.step(*next, block("..", {9, 4}));
+  const Rollout rollout = rig.take().value();
+  EXPECT_EQ(rollout.steps.observation, (Ints{1, 2, 3, 4}));
+  EXPECT_EQ(rollout.valid, (Flags{1, 0, 1}));
+}
+
+TEST(ActorPool, AReplacementSaysWhetherItsEnvHadProgressed) {
+  Rig rig(99, 1);
+  const auto link = rig.join({4});
+  const std::string replaced =
+      block("f", {1}) + event(4, {0}) + on_wire<uint32_t>({3}) + "why.....";
+  rig.step(*link, block("f", {1}));
+  for (int64_t step = 0; step < kStepsOfProgress; ++step) rig.step(*link, block(".", {2}));
+  EXPECT_EQ(only_notice(rig).kind, Notice::Kind::kProgressed);
+  for (const bool had_progressed : {true, false}) {
+    rig.step(*link, replaced);
+    const Notice notice = only_notice(rig);
+    EXPECT_EQ(std::tie(notice.env_id, notice.text, notice.had_progressed),
+              std::tuple(4, "why", had_progressed));
+  }
+}
+
+TEST(ActorPool, RebuildsFrameStacksAlongEitherAxis) {
+  using Pairs = std::vector<uint16_t>;
+  const auto frames = [](const Pairs& newest) {
+    return block("ff", {0, 0}).substr(0, 32) + on_wire(newest);
+  };
+  Rig oldest_first(9, 1), interleaved(9, 1);
+  auto link = oldest_first.join({0, 1}, 30, {{0, 1, 4, 2}});
+  link->reply(frames({1, 8}) + event(3, {1}) + on_wire(Pairs{5, 6, 7}));
+  EXPECT_EQ(on_wire(oldest_first.act()), on_wire(Pairs{0, 0, 0, 1, 5, 6, 7, 8}));
+  link->next_actions();
+  link->reply(frames({2, 9}) + event(3, {}));
+  EXPECT_EQ(on_wire(oldest_first.act()), on_wire(Pairs{0, 0, 1, 2, 6, 7, 8, 9}));
+
+  link = interleaved.join({0, 1}, 30, {{0, 2, 2, 2}});
+  interleaved.step(*link, frames({1, 2, 3, 4}) + event(3, {}));
+  link->reply(frames({5, 6, 7, 8}) + event(3, {0}) + on_wire(Pairs{11, 12}));
+  EXPECT_EQ(on_wire(interleaved.act()), on_wire(Pairs{11, 5, 12, 6, 3, 7, 4, 8}));
+  EXPECT_THROW(interleaved.join({2}, 30, {{0, 1, 3, 2}}), std::invalid_argument);
 }
 
 // Env e observes 1000000 * e + its step count, until the link closes.
@@ -118,7 +175,7 @@ TEST(ActorPool, UnderLoadEveryStepArrivesOnceAndInOrder) {
   std::vector<std::shared_ptr<BridgeLink>> links;
   std::vector<std::thread> threads;
   for (const Ints& env_ids : {Ints{0, 1, 2}, Ints{3}, Ints{4, 5, 6, 7, 8}}) {
-    links.push_back(rig.join(std::to_string(env_ids[0]), env_ids));
+    links.push_back(rig.join(env_ids));
     threads.emplace_back([link = links.back(), env_ids] { count_up(*link, env_ids); });
   }
   threads.emplace_back([&] {

@@ -117,20 +117,21 @@ class Rig {
 
   ActorPool& pool() { return pool_; }
 
-  std::shared_ptr<BridgeLink> join(const std::string& name, const Ints& env_ids,
-                                   double timeout = 30) {
+  // The group has the id of its first env.
+  std::shared_ptr<BridgeLink> join(const Ints& env_ids, double timeout = 30,
+                                   const std::vector<FrameStack>& stacks = {}) {
     auto link = std::make_shared<BridgeLink>();
-    pool_.add_group({name, link, env_ids, on_wire(Ints(env_ids.size())), timeout});
+    pool_.add_group({env_ids[0], link, env_ids, on_wire(Ints(env_ids.size())), timeout, stacks});
     return link;
   }
 
   // Answers one batch, and returns the observations in it.
-  Ints act(int64_t version = 0) {
-    const size_t count = pool_.next_batch();
+  Ints act(int64_t version = 0, double timeout = 30) {
+    const size_t count = pool_.next_batch(timeout).value_or(0);
     Ints seen;
     for (size_t row = 0; row < count; ++row) {
       seen.push_back(steps_.observation[row]);
-      action_[row] = steps_.observation[row] + 100;
+      action_[row] = static_cast<int64_t>(static_cast<uint64_t>(seen.back()) + 100);
       next_state_[row] = state_[row] + 1;
     }
     pool_.answer(version);

@@ -25,8 +25,8 @@ TEST(Mailbox, IsReadableOnlyWhileAReplyWaits) {
 TEST(Mailbox, DeliversTheLastReplyBeforeTheFirstFailure) {
   Mailbox mailbox;
   mailbox.put("steps");
-  mailbox.fail("cause");
-  mailbox.fail("consequence");
+  mailbox.fail(LinkError("cause"));
+  mailbox.fail(LinkError("consequence"));
   EXPECT_EQ(mailbox.take(), "steps");
   EXPECT_TRUE(is_readable(mailbox.descriptor()));
   try {
@@ -101,7 +101,7 @@ TEST_F(SharedMemory, RefusesAReplyOutsideTheRegion) {
 }
 
 TEST_F(SharedMemory, ReportsAFault) {
-  announce(SharedMemoryLink::kFault, 4, 32, "oops");
+  announce(static_cast<char>(Ending::kFault), 4, 32, "oops");
   EXPECT_THROW(link_->receive(), LinkError);
 }
 

@@ -8,7 +8,7 @@ namespace {
 // One env through rows 1, 2, 3 and so on, of the given kinds.
 Rollout rollout_of(const std::string& kinds) {
   Rig rig(kinds.size() - 1, 1);
-  const auto link = rig.join("group", {7});
+  const auto link = rig.join({7});
   for (size_t row = 0; row < kinds.size(); ++row) {
     rig.step(*link, block(kinds.substr(row, 1), {static_cast<int64_t>(row) + 1}));
   }
@@ -44,7 +44,7 @@ TEST(Rollouts, WithNoFinalObservationOnlyATerminationIsValid) {
 
 TEST(Rollouts, ASameStepResetAddsTwoRowsAcrossTheBoundary) {
   Rig rig(2, 1);
-  const auto link = rig.join("group", {0});
+  const auto link = rig.join({0});
   rig.step(*link, block("f", {1}));
   rig.step(*link, block(".", {2}));
   const std::string ending = block("C", {4}) + event(1, {0}) + on_wire<double>({5}) +
@@ -67,7 +67,7 @@ TEST(Rollouts, ASameStepResetAddsTwoRowsAcrossTheBoundary) {
 
 TEST(Rollouts, OneEnvFillsAWideBatchInOrder) {
   Rig rig(1, 3);
-  const auto link = rig.join("group", {0});
+  const auto link = rig.join({0});
   rig.step(*link, block("f", {1}));
   for (const int64_t row : {2, 3, 4}) {
     EXPECT_FALSE(rig.take());
@@ -82,7 +82,7 @@ TEST(Rollouts, OneEnvFillsAWideBatchInOrder) {
 
 TEST(Rollouts, StaleColumnsAreDroppedAndCounted) {
   Rig rig(1, 1);
-  const auto link = rig.join("group", {0});
+  const auto link = rig.join({0});
   rig.step(*link, block("f", {1}), 1, 3);
   rig.step(*link, block(".", {2}), 1, 4);
   EXPECT_FALSE(rig.take(kNoWait, 4));

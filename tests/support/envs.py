@@ -135,6 +135,16 @@ class Witness(Counter):
         self.note("closed")
 
 
+class SlowToClose(Witness):
+    def __init__(self, folder, env_index, seconds=2):
+        super().__init__(folder, env_index)
+        self.seconds = seconds
+
+    def close(self):
+        time.sleep(self.seconds)
+        super().close()
+
+
 class Frames(gymnasium.Env):
     """Random bytes that the test can draw again from the env's index."""
 

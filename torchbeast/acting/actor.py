@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import math
 import threading
 from collections.abc import Callable, Iterator
 
@@ -24,7 +25,7 @@ from torchbeast.acting.layout import (
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.data import Nest, Rollout
 from torchbeast.config import Config
-from torchbeast.errors import EnvError, UsageError
+from torchbeast.errors import UsageError
 from torchbeast.learners.share import Share
 
 
@@ -69,7 +70,7 @@ class Actor:
             next_state=as_buffers(self._next_state),
             lockstep=config.deterministic,
         )
-        self._groups = fleet.groups
+        self._fleet = fleet
         # Slicing the buffers would cost as much as a small network does.
         self._views = functools.lru_cache(maxsize=256)(self._make_views)
 
@@ -81,7 +82,7 @@ class Actor:
             self._version = version
         if not self._has_begun:
             self._has_begun = True
-            self._add_groups()
+            self._fleet.attach(self._pool, self._initial_state)
             self._begin()
 
     def next_rollout(
@@ -100,12 +101,14 @@ class Actor:
             min_version=min_version,
         )
         while not should_stop():
+            self._fleet.raise_if_failed()
             if summary := self._work_towards(take):
                 return self._on_device(rollout), summary
         return None
 
     def close(self) -> None:
         self._pool.close()
+        self._fleet.detach()
         # The pool holds the storage and the links, which a closed Learner should not keep.
         if self._end():
             del self._pool, self._store, self._views
@@ -123,16 +126,17 @@ class Actor:
         """Returns whether nothing uses the closed pool any more."""
         return True
 
-    def _add_groups(self) -> None:
-        for name, env_ids, connection, timeout in self._groups:
-            with as_acting():
-                state = pack_by_env(self._agent.initial_state(len(env_ids)))
-            self._pool.add_group(name, connection.link, env_ids, state, timeout)
+    def _initial_state(self, num_envs: int) -> bytes:
+        """The fleet's thread calls this."""
+        if not optree.tree_leaves(self._layout.state):
+            return b""
+        with self._weights_lock, as_acting():
+            return pack_by_env(self._agent.initial_state(num_envs))
 
-    def _answer_batch(self) -> bool:
-        """Waits for a batch. Returns False once the pool is closed."""
-        if not (count := self._pool.next_batch()):
-            return False
+    def _answer_batch(self, timeout: float = math.inf) -> bool:
+        """Waits for a batch, or for `close`. Returns False after that."""
+        if not (count := self._pool.next_batch(timeout)):
+            return count is not None
         inputs, structure, outputs = self._views(count)
         with self._weights_lock:
             version = self._version
@@ -163,8 +167,6 @@ def as_acting() -> Iterator[None]:
     try:
         with torch.inference_mode():
             yield
-    except _core.LinkError as error:
-        raise EnvError(str(error)) from None
     except Exception as error:
         error.add_note("This was raised while acting, by the agent's act or forward.")
         raise

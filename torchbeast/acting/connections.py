@@ -1,151 +1,187 @@
 """Opens each of the four links: the handshake in Python, then a C++ link for the pool."""
 
+import asyncio
+import concurrent.futures
+import contextlib
 import os
 import socket
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from typing import ClassVar
+from collections.abc import Iterator
+from typing import Any, ClassVar
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from torchbeast import _core
+from torchbeast.acting.dialing import Dialer
+from torchbeast.acting.event_loop import readable
+from torchbeast.acting.trouble import Trouble
 from torchbeast.envs import batched_env_pb2 as wire
-from torchbeast.envs import batched_env_pb2_grpc as service
 from torchbeast.envs import protocol
+from torchbeast.envs.closing import CloseDeadline
 from torchbeast.envs.factory import EnvFactory
 from torchbeast.envs.stream import serve_group
-from torchbeast.errors import EnvError, UsageError
+from torchbeast.errors import UsageError
+
+_GROUP_METHOD = "/torchbeast.wire.BatchedEnv/Group"
 
 
 class Connection:
-    """One group's link, which opens on a thread of its own. `close` wakes that thread."""
+    """One group's link. It lives on the fleet's event loop."""
 
     kind: ClassVar[str]
-    link: _core.Link  # Ready for the pool once `greeting` holds a welcome.
+    link: _core.Link  # Ready for the pool once `greet` has returned a welcome.
 
-    def __init__(self) -> None:
-        self.greeting: Future[wire.Reply] = Future()
-
-    def open(self, hello: wire.Hello, wait_for_server: Callable[[], None]) -> threading.Thread:
-        def run() -> None:
-            try:
-                wait_for_server()
-                self._converse(hello)
-            except Exception as error:
-                self._fail(error)
-
-        thread = threading.Thread(target=run, name=f"torchbeast {self.kind}", daemon=True)
-        thread.start()
-        return thread
-
-    def close(self) -> None:
-        self.link.close()
-
-    def _converse(self, hello: wire.Hello) -> None:
+    async def greet(self, hello: wire.Hello) -> wire.Reply:
         raise NotImplementedError
 
-    def _fail(self, error: Exception) -> None:
-        self.greeting.set_exception(EnvError(_describe(error)))
+    async def close(self) -> None:
+        if hasattr(self, "link"):
+            self.link.close()
 
 
 class NativeGrpcConnection(Connection):
     kind = "native gRPC"
-    link: "_core.GrpcLink"
 
-    def __init__(self, address: str) -> None:
-        super().__init__()
-        self.link = _core.GrpcLink(address, protocol.MAX_MESSAGE_BYTES)
+    def __init__(self, dialer: Dialer, address: str) -> None:
+        self._dialer, self._address = dialer, address
 
-    def _converse(self, hello: wire.Hello) -> None:
-        reply = self.link.handshake(wire.Request(hello=hello).SerializeToString())
-        self.greeting.set_result(wire.Reply.FromString(reply))
+    async def greet(self, hello: wire.Hello) -> wire.Reply:
+        access = self._dialer.access
+        self.link = link = _core.GrpcLink(
+            address=self._address,
+            channel_arguments=protocol.client_options(self._dialer.keepalive),
+            authorities=access.authorities,
+            key=access.key,
+            certificate=access.certificate,
+            metadata=access.metadata,
+            hello=wire.Request(hello=hello).SerializeToString(),
+        )
+        await readable(link.descriptor())
+        try:
+            return _parse(link.take_greeting())
+        except _core.LinkError as error:
+            raise Trouble(str(error)) from None
 
 
-class SharedMemoryConnection(Connection):
+class _GrpcioStream(Connection):
+    def __init__(self, dialer: Dialer, address: str) -> None:
+        self._channel = dialer.channel(address)
+        self._call: Any = self._channel.stream_stream(_GROUP_METHOD)(metadata=dialer.metadata)
+
+    async def close(self) -> None:
+        await super().close()
+        await self._channel.close()
+
+    async def _write(self, request: wire.Request) -> None:
+        # The next read says what is wrong.
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            await self._call.write(request.SerializeToString())
+
+    async def _read(self) -> wire.Reply:
+        try:
+            data = await self._call.read()
+        except grpc.aio.AioRpcError as error:
+            raise Trouble(f"the stream ended: {error.details()}") from None
+        if not isinstance(data, bytes):
+            raise Trouble("the stream ended: no reason")
+        return _parse(data)
+
+
+class SharedMemoryConnection(_GrpcioStream):
     """gRPC does the handshake, and its stream then lies idle for as long as the group lives."""
 
     kind = "shared memory"
 
     def __init__(self, address: str, slot: int, memory: int, wake_ups: socket.socket) -> None:
-        super().__init__()
-        self._channel, self._stub = dial(address)
+        super().__init__(Dialer(), address)
         self._slot, self._memory, self._wake_ups = slot, memory, wake_ups
 
-    def close(self) -> None:
-        self._wake_ups.shutdown(socket.SHUT_RDWR)
-        self._channel.close()
-
-    def _converse(self, hello: wire.Hello) -> None:
+    async def greet(self, hello: wire.Hello) -> wire.Reply:
         hello.shared_memory_slot = self._slot
-        self._call = self._stub.Group(iter([wire.Request(hello=hello)]))
-        reply = next(self._call)
-        if reply.HasField("welcome"):
+        await self._write(wire.Request(hello=hello))
+        if (reply := await self._read()).HasField("welcome"):
             self.link = _core.SharedMemoryLink(self._memory, self._wake_ups.fileno())
-        self.greeting.set_result(reply)
+        return reply
+
+    async def close(self) -> None:
+        self._wake_ups.shutdown(socket.SHUT_RDWR)
+        await super().close()
 
 
-class _BridgedConnection(Connection):
-    """Its thread carries every request and reply between the pool and `_stream`."""
+class GrpcioConnection(_GrpcioStream):
+    kind = "grpcio"
+    link: _core.BridgeLink
+    _pump: "asyncio.Task[None] | None" = None
 
+    async def greet(self, hello: wire.Hello) -> wire.Reply:
+        await self._write(wire.Request(hello=hello))
+        if (reply := await self._read()).HasField("welcome"):
+            self.link = _core.BridgeLink()
+            self._pump = asyncio.create_task(self._carry_steps())
+        return reply
+
+    async def close(self) -> None:
+        if self._pump:
+            self._pump.cancel()
+            await asyncio.wait([self._pump])
+        await super().close()
+
+    async def _carry_steps(self) -> None:
+        try:
+            while True:
+                self.link.reply(_steps_of(await self._read()))
+                await readable(self.link.far_descriptor())
+                if (actions := self.link.next_actions()) is None:
+                    return
+                await self._write(wire.Request(actions=actions))
+        except Trouble as trouble:
+            self.link.fail(trouble.text, trouble.ending)
+
+
+class InProcessConnection(Connection):
+    kind = "in-process"
     link: _core.BridgeLink
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.link = _core.BridgeLink()
+    def __init__(self, factory: EnvFactory) -> None:
+        self.link, self._factory = _core.BridgeLink(), factory
+        self._thread: threading.Thread | None = None
 
-    def _stream(self, requests: Iterator[wire.Request]) -> Iterator[wire.Reply]:
-        raise NotImplementedError
+    async def greet(self, hello: wire.Hello) -> wire.Reply:
+        loop, greeting = asyncio.get_running_loop(), concurrent.futures.Future[wire.Reply]()
+        greeting.set_running_or_notify_cancel()
+        self._thread = threading.Thread(
+            target=self._serve, args=(hello, greeting), name="torchbeast envs", daemon=True
+        )
+        self._thread.start()
+        return await asyncio.wrap_future(greeting, loop=loop)
 
-    def _requests(self, hello: wire.Hello) -> Iterator[wire.Request]:
-        yield wire.Request(hello=hello)
+    async def close(self) -> None:
+        await super().close()
+        deadline = CloseDeadline()
+        while self._thread and self._thread.is_alive() and not deadline.has_passed:
+            await asyncio.sleep(0.005)
+
+    def _serve(self, hello: wire.Hello, greeting: "concurrent.futures.Future[wire.Reply]") -> None:
+        replies = serve_group(self._factory, hello, self._requests(), {}, threading.Event())
+        try:
+            with contextlib.closing(replies):
+                greeting.set_result(next(replies))
+                for reply in replies:
+                    self.link.reply(_steps_of(reply))
+        except Trouble as trouble:
+            self.link.fail(trouble.text, trouble.ending)
+        except Exception as error:
+            self.link.fail(ascii(error), _core.Ending.FAULT)
+            if not greeting.done():
+                greeting.set_exception(error)
+
+    def _requests(self) -> Iterator[wire.Request]:
         while (actions := self.link.next_actions()) is not None:
             yield wire.Request(actions=actions)
 
-    def _converse(self, hello: wire.Hello) -> None:
-        for reply in self._stream(self._requests(hello)):
-            if not self.greeting.done():
-                self.greeting.set_result(reply)
-            elif reply.HasField("steps"):
-                self.link.reply(reply.steps)
-            else:
-                self.link.fail(reply.fault.message or "the server's reply holds no steps")
-        raise EnvError("the server has gone: it ended the stream")
 
-    def _fail(self, error: Exception) -> None:
-        if self.greeting.done():
-            self.link.fail(_describe(error))
-        else:
-            super()._fail(error)
-
-
-class GrpcioConnection(_BridgedConnection):
-    kind = "grpcio"
-
-    def __init__(self, address: str) -> None:
-        super().__init__()
-        self._channel, self._stub = dial(address)
-
-    def close(self) -> None:
-        super().close()
-        self._channel.close()
-
-    def _stream(self, requests: Iterator[wire.Request]) -> Iterator[wire.Reply]:
-        return self._stub.Group(requests)
-
-
-class InProcessConnection(_BridgedConnection):
-    kind = "in-process"
-
-    def __init__(self, factory: EnvFactory) -> None:
-        super().__init__()
-        self._factory = factory
-
-    def _stream(self, requests: Iterator[wire.Request]) -> Iterator[wire.Reply]:
-        return serve_group(self._factory, requests, slots={})
-
-
-def grpc_connection(address: str) -> Connection:
+def grpc_connection_class() -> type[NativeGrpcConnection | GrpcioConnection]:
     """The native link if the build has it, unless TORCHBEAST_NATIVE_GRPC says otherwise."""
     wish = os.environ.get("TORCHBEAST_NATIVE_GRPC", "").upper() or "AUTO"
     is_built = hasattr(_core, "GrpcLink")
@@ -156,39 +192,17 @@ def grpc_connection(address: str) -> Connection:
             "TORCHBEAST_NATIVE_GRPC is ON, but torchbeast was built without gRPC C++. "
             "Reinstall it with that variable set, or unset it."
         )
-    return (
-        NativeGrpcConnection(address) if is_built and wish != "OFF" else GrpcioConnection(address)
-    )
+    return NativeGrpcConnection if is_built and wish != "OFF" else GrpcioConnection
 
 
-def ask_env_name(address: str, timeout: float) -> str:
-    """Waits for the server at `address` to listen, and returns what it serves."""
-    channel, stub = dial(address)
-    with channel:
-        try:
-            return stub.Describe(wire.DescribeRequest(), timeout=timeout, wait_for_ready=True).env
-        except grpc.RpcError as error:
-            timed_out = error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
-            cause = f"within {timeout:g} s" if timed_out else f"({error.code().name})"
-            raise UsageError(
-                f"No env server answered at {address} {cause}. Start one with "
-                f"`polybeast_env --address {address}`, or fix --env_servers or --connect_timeout."
-            ) from None
+def _parse(data: bytes) -> wire.Reply:
+    try:
+        return wire.Reply.FromString(data)
+    except DecodeError:
+        raise Trouble("the server's reply is malformed: it is no Reply") from None
 
 
-def dial(address: str) -> tuple[grpc.Channel, service.BatchedEnvStub]:
-    """The stub is made at once: grpcio crashes if that happens after another thread's close."""
-    options = [
-        ("grpc.max_receive_message_length", protocol.MAX_MESSAGE_BYTES),
-        # Clusters set http_proxy for downloads; env traffic must not follow it.
-        ("grpc.enable_http_proxy", 0),
-        ("grpc.max_reconnect_backoff_ms", 1000),
-    ]
-    channel = grpc.insecure_channel(address, options)
-    return channel, service.BatchedEnvStub(channel)
-
-
-def _describe(error: Exception) -> str:
-    if isinstance(error, grpc.RpcError):
-        return f"the server has gone: {error.details()}"
-    return str(error) if isinstance(error, EnvError | _core.LinkError) else repr(error)
+def _steps_of(reply: wire.Reply) -> bytes:
+    if not reply.HasField("steps"):
+        raise Trouble.in_place_of("steps", reply)
+    return reply.steps

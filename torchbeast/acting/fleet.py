@@ -1,227 +1,175 @@
-"""All the groups of one learner: where they run, and their handshakes."""
+"""All the servers of one learner, looked after on a thread of their own."""
 
+import asyncio
 import concurrent.futures
 import contextlib
-import math
-import threading
-import time
+import logging
+import resource
 from collections.abc import Callable
-from typing import NamedTuple
 
-import numpy as np
-
-from torchbeast.acting.connections import (
-    Connection,
-    InProcessConnection,
-    SharedMemoryConnection,
-    grpc_connection,
-)
-from torchbeast.acting.local_servers import LocalServer, pickle_factory
+from torchbeast import _core
+from torchbeast.acting.attempt import Commons
+from torchbeast.acting.dealing import deal
+from torchbeast.acting.dialing import ANSWER_SECONDS
+from torchbeast.acting.event_loop import LoopThread, wait_at_most
+from torchbeast.acting.gate import Gate
+from torchbeast.acting.hellos import Hellos
+from torchbeast.acting.keeper import Keeper
+from torchbeast.acting.offers import Agreement, Offer
+from torchbeast.acting.roster import Roster
 from torchbeast.config import Config
-from torchbeast.envs import batched_env_pb2 as wire
-from torchbeast.envs import protocol
 from torchbeast.envs.factory import EnvFactory
-from torchbeast.envs.faults import describe_envs
-from torchbeast.envs.infos import Shapes
-from torchbeast.envs.server import CLOSE_SECONDS
-from torchbeast.envs.spaces import AnySpace, space_from_wire
 from torchbeast.errors import EnvError, UsageError
+from torchbeast.journal import Journal, printable
 from torchbeast.learners.share import Share
 
-# One group steps while the agent answers the other.
-_GROUPS_PER_SERVER = 2
-_MAX_DEFAULT_SERVERS = 16
-# A vector env draws one random stream for its group, so groups must not follow the servers.
-_DETERMINISTIC_GROUPS = 8
-# ale-py takes 32-bit signed seeds, and a vector env adds each env's position to its seed.
-_SEED_LIMIT = 2**31 - protocol.MAX_ENVS_PER_GROUP
-
-
-class Offer(NamedTuple):
-    """What the envs are like."""
-
-    observation_space: AnySpace
-    action_space: AnySpace
-    info_shapes: Shapes
-    has_lives: bool
-
-    def __str__(self) -> str:
-        info = f" with info {dict(self.info_shapes)}" * bool(self.info_shapes)
-        return f"{self[:2]}{info}{' and lives' * self.has_lives}"
-
-
-class RemoteGroup(NamedTuple):
-    name: str
-    env_ids: range
-    connection: Connection
-    step_timeout: float
-
-
-def env_seed(run_seed: int | None, env_index: int, resumes: int) -> int:
-    """With `seed + index`, runs 0 and 1 would share most of their streams."""
-    sequence = np.random.SeedSequence(run_seed, spawn_key=(env_index, resumes))
-    return int(sequence.generate_state(1)[0]) % _SEED_LIMIT
-
-
-def split(items: range, parts: int) -> list[range]:
-    """Up to `parts` runs of nearly equal length, none empty."""
-    parts = min(parts, len(items))
-    return [items[i * len(items) // parts : (i + 1) * len(items) // parts] for i in range(parts)]
+# Deadlines are counted in these, so that they stand still while the process is suspended.
+_TICK_SECONDS = 0.25
+_DESCRIPTORS_PER_GROUP, _OTHER_DESCRIPTORS = 8, 512
 
 
 class Fleet:
     """Starts the envs in the background. `offer` waits for them."""
 
     def __init__(self, config: Config, share: Share, factory: EnvFactory, resumes: int) -> None:
-        self._config = config
-        self._share = share
-        self._resumes = resumes
-        self._info_keys = list(dict.fromkeys(config.info_keys))
-        self._offer: Offer | None = None
-        self._started_at = time.monotonic()
-        self._threads: list[threading.Thread] = []
-        self.groups: list[RemoteGroup] = []
-        self.local_servers: list[LocalServer] = []
+        if config.num_servers == 0:
+            # One group, so that a debugger sees one env thread.
+            config = config.model_copy(update={"groups_per_server": 1})
+        self._config, self._share = config, share
+        self._roster = Roster(config, factory, share.cores)
+        self._needs_every_server = config.deterministic or not config.env_servers
+        self.journal, self._gate, self._agreement = Journal(), Gate(), Agreement()
+        hellos = Hellos(config, resumes)
+        self._commons = Commons(
+            config, hellos, self._agreement, self._gate, self.journal, self._review
+        )
+        self._keepers: dict[str, Keeper] = {}
+        self._offer: concurrent.futures.Future[Offer] = concurrent.futures.Future()
+        self._error: Exception | None = None
+        self._seconds_with_none = self._seconds_with_offers = 0.0
+        self._is_closing = asyncio.Event()
+        self._loop = LoopThread()
         try:
-            self._start(factory)
+            self._loop.run(self._start())
         except BaseException:
             self.close()
             raise
 
     @property
     def spare_cores(self) -> int:
-        return self._share.cores - len(self.local_servers)
-
-    def describe(self) -> str:
-        servers = len(self._config.env_servers or self.local_servers)
-        return (
-            f"envs {len(self._share.env_ids)}, groups {len(self.groups)}, servers {servers}, "
-            f"link {self.groups[0].connection.kind}"
-        )
+        return self._share.cores - self._num_local_servers
 
     def offer(self) -> Offer:
-        """The one that all groups must share."""
-        self._offer = self._offer or self._wait_for_offers()
-        return self._offer
+        """The one that all groups must share. The deadlines of a start bound this wait."""
+        return self._offer.result()
 
-    def _wait_for_offers(self) -> Offer:
-        groups = {group.connection.greeting: group for group in self.groups}
-        # Someone may be sitting in a debugger inside an in-process env.
-        timeout = None
-        if self._config.num_servers != 0:
-            timeout = self._started_at + self._config.start_timeout - time.monotonic()
-        found = {}
-        try:
-            for greeting in concurrent.futures.as_completed(groups, timeout):
-                found[groups[greeting].name] = _read_greeting(groups[greeting], self._info_keys)
-        except TimeoutError:
-            late = next(group.name for group in self.groups if group.name not in found)
-            raise EnvError(
-                f"{late}: not built and reset within {self._config.start_timeout:g} s. "
-                "Raise --start_timeout if the env is this slow."
-            ) from None
-        first = self.groups[0].name
-        for name, offer in found.items():
-            if offer != found[first]:
-                raise UsageError(
-                    f"All envs must have the same spaces, but {first} have {found[first]} "
-                    f"and {name} have {offer}."
-                )
-        return found[first]
+    def attach(self, pool: _core.ActorPool, initial_state: Callable[[int], bytes]) -> None:
+        """From now on groups join `pool`. `initial_state` packs that of a number of envs."""
+        self._loop.run(self._gate.attach(pool, initial_state))
+
+    def detach(self) -> None:
+        self._loop.run(self._gate.detach())
+
+    def raise_if_failed(self) -> None:
+        if self._error:
+            raise self._error
 
     def close(self) -> None:
-        with contextlib.ExitStack() as waits:
-            for group in self.groups:
-                group.connection.close()
-            for server in self.local_servers:
-                server.ask_to_stop()
-                waits.callback(server.close)
-            deadline = time.monotonic() + CLOSE_SECONDS
-            for thread in self._threads:
-                thread.join(deadline - time.monotonic())
-        self.groups.clear()
+        with contextlib.closing(self._loop):
+            self._loop.run(self._stop())
 
-    def _start(self, factory: EnvFactory) -> None:
-        config = self._config
-        if config.env_servers:
-            by_server = self._deal_groups(len(config.env_servers), _GROUPS_PER_SERVER)
-            for address, groups in zip(config.env_servers, by_server, strict=False):
-                for group in groups:
-                    self._open(group, f"on {address}", grpc_connection(address))
-        elif config.num_servers == 0:
-            # One group, so that a debugger sees one env thread.
-            for group in self._deal_groups(1, 1)[0]:
-                self._open(group, "in this process", InProcessConnection(factory))
-        else:
-            pickled_factory = pickle_factory(factory)
-            num_servers = config.num_servers or min(self._share.cores, _MAX_DEFAULT_SERVERS)
-            for groups in self._deal_groups(num_servers, _GROUPS_PER_SERVER):
-                self._start_local_server(pickled_factory, groups)
+    async def _start(self) -> None:
+        self._ticks = asyncio.create_task(self._tick())
+        await self._follow_roster(is_new=False)
+        keepers = list(self._keepers.values())
+        servers = len(keepers) if self._config.num_servers != 0 else 0
+        self._num_local_servers = 0 if self._config.env_servers else servers
+        self.description = (
+            f"envs {len(self._share.env_ids)}, groups {sum(len(k.groups) for k in keepers)}, "
+            f"servers {servers}, link {self._roster.host('').link_kind}"
+        )
+        # Local servers are spawned within two turns. Later, the import of torch holds the GIL.
+        for _ in range(2):
+            await asyncio.sleep(0)
 
-    def _deal_groups(self, num_servers: int, groups_each: int) -> list[list[range]]:
-        """The groups of up to `num_servers` servers."""
-        env_ids = self._share.env_ids
-        if not self._config.deterministic:
-            return [split(part, groups_each) for part in split(env_ids, num_servers)]
-        groups = split(env_ids, _DETERMINISTIC_GROUPS)
-        return [groups[part.start : part.stop] for part in split(range(len(groups)), num_servers)]
+    async def _stop(self) -> None:
+        self._is_closing.set()
+        await self._ticks
+        await asyncio.gather(*(keeper.stop() for keeper in self._keepers.values()))
+        await self._gate.detach()
+        self._keepers.clear()
 
-    def _start_local_server(self, pickled_factory: bytes, groups: list[range]) -> None:
-        shares_memory = self._config.transport == "auto"
-        server = LocalServer(pickled_factory, len(groups) if shares_memory else 0)
-        self.local_servers.append(server)
-        for slot, group in enumerate(groups):
-            connection = (
-                SharedMemoryConnection(server.address, slot, *server.slots[slot])
-                if shares_memory
-                else grpc_connection(server.address)
+    async def _tick(self) -> None:
+        try:
+            while not await wait_at_most(self._is_closing, _TICK_SECONDS):
+                if self._roster.has_file and self._roster.reread(self.journal):
+                    await self._follow_roster(is_new=True)
+                self._count_time()
+                self._review()
+        except Exception as error:
+            self._fail(error)
+
+    async def _follow_roster(self, is_new: bool) -> None:
+        names, before = self._roster.names, {at: k.groups for at, k in self._keepers.items()}
+        dealt = deal(self._share.env_ids, names, self._config, before)
+        _allow_descriptors(sum(map(len, dealt.values())))
+        if self._config.env_servers and len(dealt) < len(names):
+            unused = f"{len(names) - len(dealt)} of --env_servers get no env. Raise --num_actors."
+            self.journal.say(logging.WARNING, unused)
+        # An env must leave one server before it joins another.
+        changed = [name for name, groups in before.items() if dealt.get(name) != groups]
+        await asyncio.gather(*(self._keepers[name].stop() for name in changed))
+        for name in changed:
+            host = self._keepers.pop(name).host
+            if name not in dealt:
+                self.journal.say(logging.INFO, f"Dropped {host.name}, which is no longer listed.")
+        for name, groups in dealt.items():
+            if name not in self._keepers:
+                self._keepers[name] = Keeper(self._roster.host(name), groups, self._commons, is_new)
+
+    def _count_time(self) -> None:
+        alive = [keeper.is_alive for keeper in self._keepers.values()]
+        needs_all = self._needs_every_server and not self._offer.done()
+        is_enough = not self._config.env_servers or (any(alive) and (all(alive) or not needs_all))
+        self._seconds_with_none = 0 if is_enough else self._seconds_with_none + _TICK_SECONDS
+        self._seconds_with_offers += _TICK_SECONDS * bool(self._agreement)
+
+    def _review(self) -> None:
+        keepers = self._keepers.values()
+        self.journal.servers_up = sum(keeper.attempt.is_up for keeper in keepers)
+        errors = [keeper.error for keeper in keepers if keeper.error]
+        is_overdue = self._seconds_with_none > self._config.connect_timeout
+        if errors and (self._needs_every_server or len(errors) == len(keepers) or is_overdue):
+            self._fail(errors[0])
+        elif is_overdue:
+            causes = [f"{k.host.name}: {k.last_trouble}" for k in keepers if not k.is_alive]
+            self._fail(
+                EnvError(
+                    f"No env server has been up for {self._config.connect_timeout:g} s. Start one, "
+                    f"or raise --connect_timeout. {printable(causes[0]) if causes else ''}".rstrip()
+                )
             )
-            self._open(group, f"on {server.name}", connection, server.wait_until_listening)
+        elif self._agreement and not self._offer.done() and self._has_heard_enough():
+            if (refusals := self._agreement.decide()) and self._needs_every_server:
+                self._fail(UsageError(refusals[0].text))
+            elif self._agreement.offer:
+                self._offer.set_result(self._agreement.offer)
 
-    def _open(
-        self,
-        env_ids: range,
-        place: str,
-        connection: Connection,
-        wait_for_server: Callable[[], None] = lambda: None,
-    ) -> None:
-        timeout = math.inf if self._config.num_servers == 0 else self._config.step_timeout
-        name = f"{describe_envs(env_ids)} {place}"
-        self.groups.append(RemoteGroup(name, env_ids, connection, timeout))
-        seeds = [env_seed(self._config.seed, index, self._resumes) for index in env_ids]
-        hello = wire.Hello(
-            version=protocol.VERSION,
-            features=[protocol.EPISODIC_LIFE] * self._config.episodic_life,
-            env_indices=env_ids,
-            seeds=seeds,
-            info_keys=self._info_keys,
-        )
-        self._threads.append(connection.open(hello, wait_for_server))
+    def _has_heard_enough(self) -> bool:
+        keepers = self._keepers.values()
+        if self._needs_every_server:
+            return all(k.attempt.is_welcomed and not k.attempt.is_over for k in keepers)
+        is_unanimous = all(k.attempt.is_welcomed or k.last_trouble for k in keepers)
+        return is_unanimous or self._seconds_with_offers > ANSWER_SECONDS
+
+    def _fail(self, error: Exception) -> None:
+        self._error = self._error or error
+        if not self._offer.done():
+            self._offer.set_exception(error)
 
 
-def _read_greeting(group: RemoteGroup, info_keys: list[str]) -> Offer:
-    if error := group.connection.greeting.exception():
-        raise EnvError(f"{group.name}: {error}")
-    reply = group.connection.greeting.result()
-    if reply.fault.usage:
-        raise UsageError(reply.fault.message)
-    if reply.HasField("fault"):
-        raise EnvError(f"{group.name}: {reply.fault.message}")
-    welcome = reply.welcome
-    if welcome.version != protocol.VERSION:
-        raise UsageError(
-            f"{group.name}: the server speaks protocol version {welcome.version} and this learner "
-            f"{protocol.VERSION}. Install the same torchbeast on both."
-        )
-    try:
-        return Offer(
-            space_from_wire(welcome.observation_space),
-            space_from_wire(welcome.action_space),
-            [
-                (k, tuple(shape.sizes))
-                for k, shape in zip(info_keys, welcome.info_shapes, strict=True)
-            ],
-            protocol.EPISODIC_LIFE in welcome.features,
-        )
-    except (ValueError, TypeError) as malformed:
-        raise EnvError(f"{group.name}: the server's spaces are malformed: {malformed}") from None
+def _allow_descriptors(num_groups: int) -> None:
+    """The usual soft limit of 1,024 is too few for a large fleet."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < (wanted := min(hard, _OTHER_DESCRIPTORS + _DESCRIPTORS_PER_GROUP * num_groups)):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +12,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchbeast.acting.fleet import Offer
+from torchbeast.acting.offers import Offer
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.data import Nest, Rollout, Step
 from torchbeast.envs.infos import info_leaves
 from torchbeast.envs.spaces import AnySpace, Leaf, flatten_actions, flatten_space
 from torchbeast.errors import UsageError
+from torchbeast.learners.quotas import memory_bytes
 
 # Neither 1 nor a likely layer size, so that a leaf whose dimensions are out of order shows.
 _PROBE_SIZE = 7
@@ -70,9 +70,9 @@ class Layout:
 
     def check_fits_in_memory(self, rows: int, columns: int) -> None:
         needed = rows * columns * sum(sizes_in_bytes((self.step, self.answer)))
-        if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        if needed > (memory := memory_bytes()):
             raise UsageError(
-                f"Rollouts would take {needed / 1e9:,.0f} GB of this host's {memory / 1e9:.0f}. "
+                f"Rollouts would take {needed / 1e9:,.1f} GB of the {memory / 1e9:.1f} there are. "
                 "Lower --unroll_length, --num_actors or --max_learner_queue_size."
             )
 

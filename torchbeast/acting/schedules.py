@@ -52,5 +52,5 @@ class TurnTakingActor(Actor):
         if summary := take(timeout=0):
             return summary
         with as_acting():
-            self._answer_batch()
+            self._answer_batch(_POLL_SECONDS)
         return None

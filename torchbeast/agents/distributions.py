@@ -1,5 +1,6 @@
 """Distributions over actions."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -40,16 +41,13 @@ class Categorical:
 
     def __init__(self, logits: Tensor) -> None:
         self._given = logits if logits.dtype in (torch.float32, torch.float64) else logits.float()
-        self._normalized: Tensor | None = None
 
-    @property
+    @functools.cached_property
     def logits(self) -> Tensor:
         """The log-probabilities, [..., A]."""
-        if self._normalized is None:
-            # The first use may be under no_grad, and a later one not.
-            with torch.set_grad_enabled(self._given.requires_grad):
-                self._normalized = self._given.clamp(min=_IMPOSSIBLE).log_softmax(-1)
-        return self._normalized
+        # The first use may be under no_grad, and a later one not.
+        with torch.set_grad_enabled(self._given.requires_grad):
+            return self._given.clamp(min=_IMPOSSIBLE).log_softmax(-1)
 
     def sample(self) -> Tensor:
         """Returns [...] int64."""

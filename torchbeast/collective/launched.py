@@ -12,7 +12,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
-from torchbeast.errors import CollectiveError, EnvError, UsageError
+from torchbeast.errors import CollectiveError, EnvError, SaveError, UsageError
 
 ORDERS = "orders"
 
@@ -74,7 +74,7 @@ def _call(orders: Orders, folder: Path, rank: int) -> tuple[Ending, int]:
         return Ending(signal.SIGTERM, _WAS_STOPPED), 1
     except CollectiveError as error:
         return Ending(error, _LOST_ANOTHER), 1
-    except (UsageError, EnvError) as error:
+    except (UsageError, EnvError, SaveError) as error:
         return Ending(error), 1
     except BaseException:
         report = f"Rank {rank} failed:\n{traceback.format_exc().rstrip()}"

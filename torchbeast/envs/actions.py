@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from torchbeast.envs.protocol import Array, padded, size_of
 from torchbeast.envs.spaces import AnySpace, Leaf, choices_of, flatten_actions
-from torchbeast.errors import EnvError
+from torchbeast.errors import UsageError
 
 
 class ActionFormat:
@@ -29,7 +29,7 @@ class ActionFormat:
     def read(self, data: bytes | memoryview) -> list[Array]:
         """Returns a new array, [N, ...], for each leaf."""
         if len(data) != self.size:
-            raise EnvError(f"got {len(data)} bytes of actions, not {self.size}")
+            raise UsageError(f"got {len(data)} bytes of actions, not {self.size}")
         arrays, offset = [], 0
         for leaf, convert in zip(self._leaves, self._converters, strict=True):
             sampled: Array = np.ndarray((self._count, *leaf.shape), leaf.dtype, data, offset)
@@ -54,7 +54,7 @@ class ActionFormat:
 def _offset(leaf: Leaf, start: Array, counts: Array, indices: Array) -> Array:
     # Read as unsigned, a negative index is too large as well.
     if (outside := indices.view(np.uint64) >= counts.view(np.uint64)).any():
-        raise EnvError(
+        raise UsageError(
             f"the agent chose {leaf.name} {indices[outside][0]}, but {leaf.space} takes "
             f"0 to {counts - 1}, counted from its start"
         )
@@ -63,7 +63,7 @@ def _offset(leaf: Leaf, start: Array, counts: Array, indices: Array) -> Array:
 
 def _clip(leaf: Leaf, values: Array) -> Array:
     if not np.isfinite(values).all():
-        raise EnvError(f"the agent chose a value for {leaf.name} that is NaN or infinite")
+        raise UsageError(f"the agent chose a value for {leaf.name} that is NaN or infinite")
     space = leaf.space
     low, high = (space.low, space.high) if isinstance(space, spaces.Box) else (0, 1)
     if np.dtype(space.dtype).kind != "f":

@@ -1,17 +1,59 @@
 """The addresses that servers listen on and learners dial."""
 
+import ipaddress
 import re
+from collections.abc import Iterable
 
 from torchbeast.errors import UsageError
+from torchbeast.text_files import read_text
+
+MAX_SERVERS = 4096
 
 _HOST_AND_PORT = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):([0-9]{1,5})")
+_PORT_RANGE = re.compile(r"(?!unix:)(.+):([0-9]{1,5})-([0-9]{1,5})")
 
 
 def check_address(address: str, flag: str) -> str:
-    match = _HOST_AND_PORT.fullmatch(address)
-    if re.fullmatch("unix:.+", address) or (match and int(match[2]) < 2**16):
-        return address
+    if re.fullmatch("(?i)unix:.+", address):
+        return f"unix:{address[5:]}"
+    if (match := _HOST_AND_PORT.fullmatch(address)) and int(match[2]) < 2**16:
+        return f"{match[1].lower()}:{int(match[2])}"
     raise UsageError(
-        f"{flag}: {address!r} is not an address. "
+        f"{flag}: {address[:200]!r} is not an address. "
         "Write HOST:PORT, such as 127.0.0.1:4431, or unix:PATH."
     )
+
+
+def is_private(address: str) -> bool:
+    """Whether only this host can reach it."""
+    host = address.rpartition(":")[0].strip("[]")
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost" or address.startswith("unix:")
+
+
+def expand_ports(entry: str, flag: str) -> list[str]:
+    """The addresses of HOST:FIRST-LAST, or the one address."""
+    if not (match := _PORT_RANGE.fullmatch(entry)):
+        return [check_address(entry, flag)]
+    if not 0 < len(ports := range(int(match[2]), int(match[3]) + 1)) <= MAX_SERVERS:
+        raise UsageError(f"{flag}: {entry} must go up, by fewer than {MAX_SERVERS} ports.")
+    return [check_address(f"{match[1]}:{port}", flag) for port in ports]
+
+
+def list_servers(entries: Iterable[str]) -> list[str]:
+    """What --env_servers stands for now, each address once. An entry may be @FILE."""
+    servers: dict[str, None] = {}
+    for entry in entries:
+        for word, source in _words_of(entry[1:]) if entry[0] == "@" else [(entry, "--env_servers")]:
+            servers |= dict.fromkeys(expand_ports(word, source))
+            if len(servers) > MAX_SERVERS:
+                raise UsageError(f"--env_servers has over {MAX_SERVERS} servers. List fewer.")
+    return list(servers)
+
+
+def _words_of(name: str) -> Iterable[tuple[str, str]]:
+    for number, line in enumerate(read_text(name, "--env_servers").splitlines(), 1):
+        for word in line.partition("#")[0].replace(",", " ").split():
+            yield word, f"--env_servers {name}, line {number}"

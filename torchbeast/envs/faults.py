@@ -5,11 +5,11 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
+from torchbeast.envs.protocol import MAX_FAULT_BYTES
 from torchbeast.errors import EnvError
 
 # An env that calls sys.exit() has failed like any other.
 ENV_EXCEPTIONS = (Exception, SystemExit)
-MAX_FAULT_BYTES = 2**16
 
 _OUR_FOLDER = Path(__file__).parent.parent
 
@@ -20,12 +20,20 @@ def describe_envs(env_indices: Sequence[int]) -> str:
     return f"envs {env_indices[0]}-{env_indices[-1]}"
 
 
+def users_frames(stack: Sequence[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
+    """What our code called, and all below it."""
+
+    def is_ours(frame: traceback.FrameSummary) -> bool:
+        return Path(frame.filename).is_relative_to(_OUR_FOLDER)
+
+    from_ours = itertools.dropwhile(lambda frame: not is_ours(frame), stack)
+    return list(itertools.dropwhile(is_ours, from_ours))
+
+
 def env_raised(error: BaseException, env_indices: Sequence[int], method: str) -> EnvError:
     """An error whose text has the traceback from the user's first frame on."""
     report = traceback.TracebackException.from_exception(error)
-    report.stack[:] = itertools.dropwhile(
-        lambda frame: Path(frame.filename).is_relative_to(_OUR_FOLDER), report.stack
-    )
+    report.stack[:] = users_frames(report.stack)
     text = "".join(report.format()).rstrip()
     return EnvError(f"{describe_envs(env_indices)} failed in {method}:\n{text}")
 
@@ -33,4 +41,7 @@ def env_raised(error: BaseException, env_indices: Sequence[int], method: str) ->
 def fault_text(error: Exception) -> str:
     """The error's message as a link can carry it: valid UTF-8, and of bounded size."""
     text = str(error).encode(errors="backslashreplace")
-    return text[:MAX_FAULT_BYTES].decode(errors="ignore")
+    if len(text) > MAX_FAULT_BYTES:
+        # The start names the env, and the end the exception.
+        text = text[: MAX_FAULT_BYTES // 2] + b"\n...\n" + text[8 - MAX_FAULT_BYTES // 2 :]
+    return text.decode(errors="ignore")

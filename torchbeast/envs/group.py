@@ -1,5 +1,6 @@
 """A group: the envs that step together behind one link."""
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,14 +8,21 @@ import numpy as np
 from torchbeast.envs import batched_env_pb2 as wire
 from torchbeast.envs import protocol
 from torchbeast.envs.actions import ActionFormat
+from torchbeast.envs.episodes import Lives, Totals
 from torchbeast.envs.factory import EnvFactory
-from torchbeast.envs.faults import env_raised
-from torchbeast.envs.infos import Info, InfoFormat
+from torchbeast.envs.faults import ENV_EXCEPTIONS, env_raised, fault_text
+from torchbeast.envs.frame_stacks import find_axes
+from torchbeast.envs.infos import InfoFormat
 from torchbeast.envs.members import Members
-from torchbeast.envs.observations import ObservationFormat, check_finite
+from torchbeast.envs.observations import ObservationFormat, find_non_finite
 from torchbeast.envs.protocol import Array, Block
 from torchbeast.envs.spaces import Leaf
 from torchbeast.envs.steppers import Final
+from torchbeast.errors import EnvError, UsageError
+
+logger = logging.getLogger(__name__)
+
+Failures = dict[int, EnvError]  # By position in the group.
 
 
 class Group:
@@ -23,77 +31,77 @@ class Group:
     Replies are views of the buffer given to `first_reply`, and valid until the next step.
     """
 
-    def __init__(self, factory: EnvFactory, hello: wire.Hello) -> None:
-        self._env_indices = np.array(hello.env_indices)
-        self._size = len(hello.env_indices)
-        self._members = Members(hello.env_indices)
-        try:
-            self.observation_space, self.action_space = self._members.build(factory, hello.seeds)
-            self._observations = ObservationFormat(self.observation_space)
-            self._actions = ActionFormat(self.action_space, self._size)
-            self._steppers = self._members.steppers(self._observations, self._actions)
-            self._reset(hello)
-        except BaseException:
-            self.close()
-            raise
+    def __init__(self, factory: EnvFactory, hello: wire.Hello, members: Members) -> None:
+        """The caller closes `members`, which this builds."""
+        self._env_indices, self._members = list(hello.env_indices), members
+        self._size = size = len(hello.env_indices)
+        self.observation_space, self.action_space = members.build(factory)
+        self._observations = ObservationFormat(self.observation_space)
+        self._actions = ActionFormat(self.action_space, size)
+        self._steppers = members.steppers(self._observations, self._actions)
+        self._reset(hello)
+        self._totals = Totals(size)
         self.actions_size = self._actions.size
         self.info_shapes = self._infos.shapes[: len(hello.info_keys)]
-        self._sent_leaves = (
+        self.sent_leaves = (
             self._observations.leaves + self._infos.leaves[: 2 * len(hello.info_keys)]
         )
-        self.max_reply_size = protocol.max_reply_size(self._sent_leaves, self._size)
-        self._returns = np.zeros(self._size)
-        self._lengths = np.zeros(self._size, np.int64)
+        self.max_reply_size = protocol.max_reply_size(self.sent_leaves, size)
 
     def first_reply(self, buffer: memoryview) -> memoryview:
         """`buffer` holds `max_reply_size` zero bytes."""
-        self._writer = protocol.ReplyWriter(buffer, self._sent_leaves, self._size)
+        self.writer = protocol.ReplyWriter(buffer, self.sent_leaves, self._size)
         # The episode totals need more precision than the wire's rewards, and the true ends.
         scalars = np.zeros(self._size), *np.zeros((3, self._size), np.bool_)
-        self._block = Block._make([*scalars, *self._split(self._writer.leaves)])
-        self._parts = [self._block.envs(part) for _, part in self._steppers]
-        for array, first in zip(self._block.observation, self._first_observations, strict=True):
+        self._block = block = Block._make([*scalars, *self._split(self.writer.leaves)])
+        self._parts = [block.envs(part) for _, part in self._steppers]
+        for array, first in zip(block.observation, self._first_observations, strict=True):
             array[...] = first
         for position, info in enumerate(self._first_infos):
-            self._write_info(info, self._block.info, position, position, "reset")
+            self._infos.write(info, block.info, position)
         del self._first_observations, self._first_infos
-        self._block.first[:] = True
-        self._lives = np.zeros(self._size, np.float32)
+        block.first[:] = True
+        self._refuse_bad_values()
         self._finish_block()
-        return self._writer.reply
+        return self.writer.reply
 
     def step(self, action_bytes: bytes | memoryview) -> memoryview:
+        """Replaces the envs that fail. Raises EnvError if a replacement fails too."""
         actions = self._actions.read(action_bytes)
-        finals = [
-            final
-            for (stepper, part), block in zip(self._steppers, self._parts, strict=True)
-            for final in stepper.step([leaf[part] for leaf in actions], block, self._infos)
-        ]
-        self._finish_block()
-        self._writer.clear_events()
-        ended = (self._block.terminated | self._block.truncated).nonzero()[0]
-        self._count_episodes(ended)
-        if finals:
-            self._write_finals(finals, ended[self._block.first[ended]])
-        return self._writer.reply
+        finals: dict[int, Final] = {}
+        failures: Failures = {}
+        for (stepper, part), block in zip(self._steppers, self._parts, strict=True):
+            ended, failed = stepper.step([leaf[part] for leaf in actions], block, self._infos)
+            finals.update((part.start + at, final) for at, final in ended.items())
+            failures.update((part.start + at, error) for at, error in failed.items())
+        self._find_bad_values(failures)
+        final_arrays = self._gather_finals(finals, failures) if finals else []
+        reasons = self._replace(failures) if failures else {}
 
-    def close(self) -> None:
-        self._members.close()
+        self._finish_block()
+        self.writer.clear_events()
+        self._totals.add(self._block, self.writer)
+        if finals:
+            self._write_finals(np.array(list(finals)), final_arrays)
+        if reasons:
+            self.writer.add_replacements(reasons)
+        return self.writer.reply
 
     def _reset(self, hello: wire.Hello) -> None:
-        keys = list(hello.info_keys)
+        keys, wants_lives = list(hello.info_keys), protocol.EPISODIC_LIFE in hello.features
         arrays = self._first_observations = _allocate(self._observations.leaves, self._size)
         self._first_infos = [
             info
             for stepper, part in self._steppers
             for info in stepper.reset(
-                hello.seeds[part], [a[part] for a in arrays], [*keys, "lives"]
+                hello.seeds[part], [a[part] for a in arrays], keys + ["lives"] * wants_lives
             )
         ]
-        self.ends_at_lost_lives = protocol.EPISODIC_LIFE in hello.features and any(
-            "lives" in info for info in self._first_infos
-        )
-        self._infos = InfoFormat(keys + ["lives"] * self.ends_at_lost_lives, self._first_infos)
+        self.has_lives = wants_lives and any("lives" in info for info in self._first_infos)
+        self._lives = Lives(self._size)
+        self._infos = InfoFormat(keys + ["lives"] * self.has_lives, self._first_infos)
+        wants_stacks = protocol.FRAME_STACKS in hello.features
+        self.stack_axes = find_axes(self._observations.leaves, arrays) if wants_stacks else {}
 
     def _split(self, sent: list[Array]) -> tuple[list[Array], list[Array]]:
         """The arrays of the observation, and those of `info`, with unsent ones for the lives."""
@@ -101,45 +109,66 @@ class Group:
         unsent = self._infos.leaves[len(sent) - count :]
         return sent[:count], sent[count:] + _allocate(unsent, len(sent[0]))
 
+    def _find_bad_values(self, failures: Failures) -> None:
+        self.writer.reward[:] = self._block.reward
+        complaints = find_non_finite("reward", self.writer.reward)
+        for position, words in complaints + self._observations.find_bad(self._block.observation):
+            failures.setdefault(position, self._bad_value(position, words))
+
+    def _refuse_bad_values(self) -> None:
+        failures: Failures = {}
+        self._find_bad_values(failures)
+        if failures:
+            raise failures[min(failures)]
+
+    def _bad_value(self, position: int, words: str) -> EnvError:
+        return EnvError(f"env {self._env_indices[position]} returned a value for {words}")
+
     def _finish_block(self) -> None:
-        block, writer = self._block, self._writer
-        writer.reward[:], writer.first[:] = block.reward, block.first
+        block, writer = self._block, self.writer
+        writer.first[:] = block.first
         writer.terminated[:], writer.truncated[:] = block.terminated, block.truncated
-        check_finite("reward", writer.reward, self._env_indices)
-        self._observations.check_values(block.observation, self._env_indices)
         self._infos.drop_non_finite(block.info)
-        if self.ends_at_lost_lives:
-            lives, is_known = block.info[-2:]
-            goes_on = ~(block.first | block.terminated | block.truncated)
-            # Some games show 0 lives for a while before they end.
-            is_lost = goes_on & (lives > 0) & (lives < self._lives)
+        if self.has_lives:
+            is_lost = self._lives.find_lost(block)
             writer.first[is_lost] = writer.terminated[is_lost] = True
-            np.copyto(self._lives, lives, where=is_known | block.first)
 
-    def _count_episodes(self, ended: Array) -> None:
-        self._returns += self._block.reward
-        self._lengths += 1
-        if ended.size:
-            self._writer.add_episodes(ended, self._returns[ended], self._lengths[ended])
-        self._returns[self._block.first] = 0
-        self._lengths[self._block.first] = 0
-
-    def _write_finals(self, finals: Sequence[Final], envs: Array) -> None:
-        arrays, info_arrays = self._split(self._writer.add_final_observations(envs))
-        for position, (final, env) in enumerate(zip(finals, envs, strict=True)):
+    def _gather_finals(self, finals: dict[int, Final], failures: Failures) -> list[Array]:
+        """Returns [len(finals), ...] for each leaf that is sent."""
+        sent = _allocate(self.sent_leaves, len(finals))
+        arrays, info_arrays = self._split(sent)
+        for row, (position, final) in enumerate(finals.items()):
             try:
-                self._observations.write(final.observation, arrays, position)
-            except (ValueError, TypeError) as error:
-                raise env_raised(error, [self._env_indices[env]], "step") from error
-            self._write_info(final.info, info_arrays, position, env, "step")
-        self._observations.check_values(arrays, self._env_indices[envs])
+                self._observations.write(final.observation, arrays, row)
+            except ENV_EXCEPTIONS as error:
+                failures[position] = env_raised(error, [self._env_indices[position]], "step")
+            self._infos.write(final.info, info_arrays, row)
+        positions = list(finals)
+        for row, words in self._observations.find_bad(arrays):
+            failures.setdefault(positions[row], self._bad_value(positions[row], words))
         self._infos.drop_non_finite(info_arrays)
+        return sent
 
-    def _write_info(self, info: Info, arrays: list[Array], at: int, env: int, method: str) -> None:
+    def _write_finals(self, positions: Array, arrays: list[Array]) -> None:
+        # An env that was replaced has not ended.
+        if (kept := (self._block.terminated | self._block.truncated)[positions]).any():
+            targets = self.writer.add_final_observations(positions[kept])
+            for target, array in zip(targets, arrays, strict=True):
+                target[...] = array[kept]
+
+    def _replace(self, failures: Failures) -> dict[int, str]:
+        """Builds anew each env or vector env that failed. Returns why, by its first position."""
+        reasons: dict[int, str] = {}
+        for position, error in failures.items():
+            reasons.setdefault(self._members.first_of(position), fault_text(error))
         try:
-            self._infos.write(info, arrays, at)
-        except ValueError as error:
-            raise env_raised(error, [self._env_indices[env]], method) from error
+            for position, reason in reasons.items():
+                logger.info("Replacing an env: %s", reason)
+                self._members.rebuild(position, self._block, self._infos)
+            self._refuse_bad_values()
+        except (EnvError, UsageError) as error:
+            raise type(error)(f"{reason}\nIts replacement failed too: {error}") from None
+        return reasons
 
 
 def _allocate(leaves: Sequence[Leaf], count: int) -> list[Array]:

@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from torchbeast.envs.protocol import Array
 from torchbeast.envs.spaces import Leaf
+from torchbeast.errors import UsageError
 
 Info = Mapping[str, Any]
 Shapes = Sequence[tuple[str, tuple[int, ...]]]
@@ -82,12 +83,12 @@ def _as_numbers(key: str, value: Any, shape: tuple[int, ...]) -> Array:
     try:
         numbers = np.asarray(value, np.float32)
     except (TypeError, ValueError):
-        raise ValueError(
+        raise UsageError(
             f"info[{key!r}] is no number or array. Join it into one array in the env, "
             "or drop it from --info_keys."
         ) from None
     if numbers.shape != shape:
-        raise ValueError(
+        raise UsageError(
             f"info[{key!r}] has shape {numbers.shape}, not {shape}. An array must keep its shape, "
             "and be in the info of the first reset too."
         )

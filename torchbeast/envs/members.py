@@ -1,5 +1,6 @@
-"""Builds and closes the env objects of a group."""
+"""Builds, rebuilds and closes the env objects of a group."""
 
+import bisect
 import logging
 import threading
 from collections.abc import Sequence
@@ -7,9 +8,13 @@ from collections.abc import Sequence
 from gymnasium.vector import VectorEnv
 
 from torchbeast.envs.actions import ActionFormat
+from torchbeast.envs.closing import CloseDeadline
 from torchbeast.envs.factory import AnyEnv, EnvFactory
 from torchbeast.envs.faults import ENV_EXCEPTIONS, env_raised
+from torchbeast.envs.infos import InfoFormat
 from torchbeast.envs.observations import ObservationFormat
+from torchbeast.envs.protocol import Block
+from torchbeast.envs.seeds import replacement_seed
 from torchbeast.envs.spaces import AnySpace
 from torchbeast.envs.steppers import NativeVectorEnv, SingleEnvs, Stepper
 from torchbeast.errors import UsageError
@@ -21,26 +26,18 @@ _construction = threading.Lock()
 
 
 class Members:
-    """Envs and vector envs, each with its slice of the group."""
+    """Envs and vector envs, each known by its first position in the group."""
 
-    def __init__(self, env_indices: Sequence[int]) -> None:
-        self._env_indices = list(env_indices)
-        self._envs: list[tuple[AnyEnv, slice]] = []
+    def __init__(self, env_indices: Sequence[int], seeds: Sequence[int]) -> None:
+        self._env_indices, self._seeds = list(env_indices), list(seeds)
+        self._envs: dict[int, AnyEnv] = {}
 
-    def build(self, factory: EnvFactory, seeds: Sequence[int]) -> tuple[AnySpace, AnySpace]:
+    def build(self, factory: EnvFactory) -> tuple[AnySpace, AnySpace]:
         """Returns the observation space and the action space, which all must share."""
+        self._factory = factory
         built, size = 0, len(self._env_indices)
         while built < size:
-            env_index = self._env_indices[built]
-            try:
-                with _construction:
-                    env = factory.make(env_index, seeds[built], size - built)
-            except UsageError:
-                raise
-            except ENV_EXCEPTIONS as error:
-                raise env_raised(error, [env_index], "its constructor") from error
-            count = env.num_envs if isinstance(env, VectorEnv) else 1
-            self._envs.append((env, slice(built, built + count)))
+            count = _count_of(self._make(built, size - built))
             built += count
             if count < 1 or built > size:
                 raise UsageError(
@@ -48,36 +45,87 @@ class Members:
                     f"group of {size}. Give it a num_envs argument, or set --num_actors to "
                     f"{count} times a multiple of the groups: two a server, or 8 if deterministic."
                 )
-        spaces, *others = (_spaces_of(env) for env, _ in self._envs)
-        for other in others:
-            if other != spaces:
-                raise UsageError(
-                    f"All envs must have the same spaces, but one has {spaces} and another {other}."
-                )
-        return spaces
+        self._firsts, self._spaces = list(self._envs), _spaces_of(self._envs[0])
+        for env in self._envs.values():
+            self._check_spaces(env)
+        return self._spaces
 
     def steppers(
         self, observations: ObservationFormat, actions: ActionFormat
     ) -> list[tuple[Stepper, slice]]:
-        singles = [env for env, _ in self._envs if not isinstance(env, VectorEnv)]
+        self._formats = observations, actions
+        singles = [env for env in self._envs.values() if not isinstance(env, VectorEnv)]
         if len(singles) == len(self._env_indices):
-            return [(SingleEnvs(singles, self._env_indices, observations, actions), slice(None))]
-        steppers: list[tuple[Stepper, slice]] = []
-        for env, part in self._envs:
-            shared = self._env_indices[part], observations, actions
-            if isinstance(env, VectorEnv):
-                steppers.append((NativeVectorEnv(env, *shared), part))
-            else:
-                steppers.append((SingleEnvs([env], *shared), part))
-        return steppers
+            all_of_them = SingleEnvs(singles, self._env_indices, *self._formats)
+            self._steppers: list[tuple[Stepper, slice]] = [(all_of_them, slice(0, len(singles)))]
+        else:
+            self._steppers = [self._own_stepper(first) for first in self._envs]
+        return self._steppers
+
+    def first_of(self, position: int) -> int:
+        return self._firsts[bisect.bisect(self._firsts, position) - 1]
+
+    def rebuild(self, first: int, block: Block, infos: InfoFormat) -> None:
+        """Replaces a member, and writes its reset. A vector env goes whole: ale-py can hang."""
+        part = self._part_at(first)
+        self._close(first)
+        self._seeds[part] = map(replacement_seed, self._seeds[part], self._env_indices[part])
+        env = self._make(first, part.stop - first)
+        self._check_spaces(env)
+        if self._part_at(first) != part:
+            raise UsageError(f"--env {self._factory.name} must make vector envs of one size.")
+
+        own = block.envs(part)
+        resets = self._own_stepper(first)[0].reset(self._seeds[part], own.observation, infos.keys)
+        for position, info in enumerate(resets):
+            infos.write(info, own.info, position)
+        own.reward[:] = own.terminated[:] = own.truncated[:] = 0
+        own.first[:] = True
+        stepper, whole = next(pair for pair in self._steppers if first < pair[1].stop)
+        stepper.adopt(env, first - whole.start)
 
     def close(self) -> None:
-        for env, part in self._envs:
-            try:
-                env.close()
-            except ENV_EXCEPTIONS as error:
-                logger.warning("%s", env_raised(error, self._env_indices[part], "close"))
-        self._envs = []
+        for first in list(self._envs):
+            self._close(first)
+
+    def _make(self, first: int, num_envs: int) -> AnyEnv:
+        env_index = self._env_indices[first]
+        try:
+            with _construction:
+                self._envs[first] = self._factory.make(env_index, self._seeds[first], num_envs)
+        except UsageError:
+            raise
+        except ENV_EXCEPTIONS as error:
+            raise env_raised(error, [env_index], "its constructor") from error
+        return self._envs[first]
+
+    def _close(self, first: int) -> None:
+        env_indices = self._env_indices[self._part_at(first)] or self._env_indices[first:]
+        try:
+            self._envs.pop(first).close()
+        except ENV_EXCEPTIONS as error:
+            logger.warning("%s", env_raised(error, env_indices, "close"))
+        CloseDeadline.note_close()
+
+    def _part_at(self, first: int) -> slice:
+        return slice(first, first + _count_of(self._envs[first]))
+
+    def _own_stepper(self, first: int) -> tuple[Stepper, slice]:
+        env, part = self._envs[first], self._part_at(first)
+        if isinstance(env, VectorEnv):
+            return NativeVectorEnv(env, self._env_indices[part], *self._formats), part
+        return SingleEnvs([env], self._env_indices[part], *self._formats), part
+
+    def _check_spaces(self, env: AnyEnv) -> None:
+        if (other := _spaces_of(env)) != self._spaces:
+            raise UsageError(
+                f"All envs must have the same spaces, but one has {self._spaces} and another "
+                f"{other}."
+            )
+
+
+def _count_of(env: AnyEnv) -> int:
+    return env.num_envs if isinstance(env, VectorEnv) else 1
 
 
 def _spaces_of(env: AnyEnv) -> tuple[AnySpace, AnySpace]:

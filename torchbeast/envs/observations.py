@@ -7,12 +7,14 @@ import numpy as np
 
 from torchbeast.envs.protocol import Array
 from torchbeast.envs.spaces import AnySpace, Leaf, choices_of, flatten_space
-from torchbeast.errors import EnvError
+
+Complaints = list[tuple[int, str]]  # Positions, each with the field and what is wrong with it.
 
 
 class ObservationFormat:
     def __init__(self, space: AnySpace) -> None:
         self.leaves, self._structure = flatten_space(space, "observation")
+        self._bounds = [_bounds_of(leaf) if leaf.is_choice else None for leaf in self.leaves]
         # The shape and dtype of an observation that is one array and needs no check or cast.
         self.plain = (space.shape, space.dtype) if self._structure.is_leaf() else (None, None)
 
@@ -34,26 +36,31 @@ class ObservationFormat:
         """A copy of one env's observation."""
         return self._structure.unflatten([array[position].copy() for array in arrays])
 
-    def check_values(self, arrays: Sequence[Array], env_indices: Array) -> None:
-        """Refuses values that would poison the loss. `arrays` are [len(env_indices), ...]."""
-        for leaf, array in zip(self.leaves, arrays, strict=True):
+    def find_bad(self, arrays: Sequence[Array]) -> Complaints:
+        """The values that would poison the loss. `arrays` are [N, ...] for each leaf."""
+        found = []
+        for leaf, bounds, array in zip(self.leaves, self._bounds, arrays, strict=True):
             if leaf.dtype.kind == "f":
-                check_finite(leaf.name, array, env_indices)
-            elif leaf.is_choice:
-                start, counts = choices_of(leaf.space)
-                inside = (array >= start) & (array < start + counts)
-                if not inside.all():
-                    _check_all(inside, env_indices, f"{leaf.name} that is outside {leaf.space}")
+                found += find_non_finite(leaf.name, array)
+            elif bounds and not (inside := (array >= bounds[0]) & (array < bounds[1])).all():
+                found += _complaints(inside, f"{leaf.name} that is outside {leaf.space}")
+        return found
 
 
-def check_finite(name: str, array: Array, env_indices: Array) -> None:
-    _check_all(np.isfinite(array), env_indices, f"{name} that is NaN or infinite")
+def find_non_finite(name: str, array: Array) -> Complaints:
+    is_finite = np.isfinite(array)
+    return [] if is_finite.all() else _complaints(is_finite, f"{name} that is NaN or infinite")
 
 
-def _check_all(good: Array, env_indices: Array, complaint: str) -> None:
-    if not good.all():
-        position = np.argwhere(~good)[0][0]
-        raise EnvError(f"env {env_indices[position]} returned a value for {complaint}")
+def _complaints(is_good: Array, words: str) -> Complaints:
+    return [
+        (at, words) for at in np.flatnonzero(~is_good.reshape(len(is_good), -1).all(1)).tolist()
+    ]
+
+
+def _bounds_of(leaf: Leaf) -> tuple[Array, Array]:
+    start, counts = choices_of(leaf.space)
+    return start, start + counts
 
 
 def _check_fit(leaf: Leaf, value: Any, shape: tuple[int, ...]) -> None:

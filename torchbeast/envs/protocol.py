@@ -12,16 +12,58 @@ from torchbeast.envs.spaces import Leaf
 Array = NDArray[Any]
 
 VERSION = 1
-MAX_MESSAGE_BYTES = 2**30
+MAX_REPLY_BYTES = 2**30
+MAX_REQUEST_BYTES = 2**28
+MAX_FAULT_BYTES = 2**16
 MAX_ENVS_PER_GROUP = 2**16
 MAX_GROUPS_PER_SERVER = 1024
 MAX_INFO_KEYS = 256
 
-EPISODIC_LIFE = "episodic_life"  # A feature.
+# A peer that leaves a ping unanswered for this long is gone.
+PING_TIMEOUT_SECONDS = 20
+
+# The optional features.
+EPISODIC_LIFE = "episodic_life"
+FRAME_STACKS = "frame_stacks"
 
 EPISODES_EVENT = 1
 FINAL_OBSERVATIONS_EVENT = 2
+OLDER_FRAMES_EVENT = 3
+REPLACEMENTS_EVENT = 4
 _EVENT_HEADER = struct.Struct("<II")
+# For a message's tag and size, and the headers of frame stacks.
+_ENVELOPE_BYTES = 2**20
+
+
+def client_options(keepalive: float | None) -> dict[str, int]:
+    return _ping_options(keepalive) | {
+        "grpc.max_receive_message_length": MAX_REPLY_BYTES + _ENVELOPE_BYTES,
+        # Clusters set http_proxy for downloads; env traffic must not follow it.
+        "grpc.enable_http_proxy": 0,
+        # A redial must not inherit a dead connection, or its back-off.
+        "grpc.use_local_subchannel_pool": 1,
+    }
+
+
+def server_options(keepalive: float | None) -> dict[str, int]:
+    return _ping_options(keepalive) | {
+        "grpc.max_receive_message_length": MAX_REQUEST_BYTES + _ENVELOPE_BYTES,
+        # By default, two servers on one port would share its learners in silence.
+        "grpc.so_reuseport": 0,
+        # By default, a learner that pings during a long update is thrown out.
+        "grpc.http2.max_ping_strikes": 0,
+    }
+
+
+def _ping_options(keepalive: float | None) -> dict[str, int]:
+    if keepalive is None:
+        return {}
+    return {
+        "grpc.keepalive_time_ms": int(keepalive * 1000),
+        "grpc.keepalive_timeout_ms": PING_TIMEOUT_SECONDS * 1000,
+        "grpc.http2.ping_timeout_ms": PING_TIMEOUT_SECONDS * 1000,
+        "grpc.http2.max_pings_without_data": 0,
+    }
 
 
 def padded(size: int) -> int:
@@ -34,10 +76,12 @@ def size_of(leaves: Sequence[Leaf], count: int) -> int:
 
 
 def max_reply_size(observation: Sequence[Leaf], count: int) -> int:
-    """The size of a reply in which every env ends and resets."""
+    """The size of a reply in which every env is in every event."""
     block = padded(4 * count) + 3 * padded(count) + size_of(observation, count)
     event_start = _EVENT_HEADER.size + padded(4 * count)
-    return block + event_start + 16 * count + event_start + size_of(observation, count)
+    episodes, finals = 16 * count, size_of(observation, count)
+    replacements = padded(4 * count) + MAX_FAULT_BYTES
+    return block + 3 * event_start + episodes + finals + replacements
 
 
 class Block(NamedTuple):
@@ -82,6 +126,20 @@ class ReplyWriter:
         """Returns the arrays, [len(envs), ...] for each leaf, that the caller must fill."""
         self._start_event(FINAL_OBSERVATIONS_EVENT, envs)
         return self._append_observations(len(envs))
+
+    def add_replacements(self, reasons: dict[int, str]) -> None:
+        """`reasons` are by position. Together they are cut to MAX_FAULT_BYTES."""
+        envs, room = sorted(reasons), MAX_FAULT_BYTES
+        self._start_event(REPLACEMENTS_EVENT, np.array(envs))
+        sizes = self._append(np.uint32, len(envs))
+        for row, env in enumerate(envs):
+            text = np.frombuffer(reasons[env].encode()[:room], np.uint8)
+            sizes[row], self._append(np.uint8, len(text))[:] = len(text), text
+            room -= padded(len(text))
+
+    @property
+    def events(self) -> memoryview:
+        return self._buffer[self._block_size : self._size]
 
     @property
     def reply(self) -> memoryview:

@@ -3,98 +3,137 @@
 import contextlib
 import logging
 import os
-import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from torchbeast.envs import batched_env_pb2 as wire
 from torchbeast.envs import batched_env_pb2_grpc as service
 from torchbeast.envs import protocol
+from torchbeast.envs.access import Access, TokenCheck
+from torchbeast.envs.activity import activity_of
+from torchbeast.envs.closing import CLOSE_SECONDS, CloseDeadline
 from torchbeast.envs.factory import EnvFactory
+from torchbeast.envs.listening import listen
 from torchbeast.envs.shared_memory import SharedMemorySlot
 from torchbeast.envs.stream import Replies, serve_group
-from torchbeast.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
-# How long envs have to finish a step and close before their process ends without them.
-CLOSE_SECONDS = 20.0
+# How long a draining server waits for each learner's next actions, to answer that it is leaving.
+DRAIN_SECONDS = 5.0
+HELLO_SECONDS = 60.0
+# So that a server with all its groups still answers questions.
+_SPARE_CALLS = 256
+_SERVICE = wire.DESCRIPTOR.services_by_name["BatchedEnv"].full_name
 
 
 class EnvServer(service.BatchedEnvServicer):
     """Listens from construction until `stop`. Each stream has a thread and a group of its own."""
 
     def __init__(
-        self, factory: EnvFactory, address: str, slots: dict[int, SharedMemorySlot] | None = None
+        self,
+        factory: EnvFactory,
+        address: str,
+        access: Access | None = None,
+        keepalive: float | None = None,
+        slots: dict[int, SharedMemorySlot] | None = None,
     ) -> None:
+        access = access or Access()
         self._factory = factory
-        self._slots = slots or {}
-        self._threads = ThreadPoolExecutor(protocol.MAX_GROUPS_PER_SERVER, "group")
+        self._free_slots = dict(slots or {})
+        self._slots = list(self._free_slots.values())
+        self._draining = threading.Event()
+        self._changed = threading.Condition()  # Guards the next.
+        self._groups: dict[int, str] = {}  # Each hello's id, by thread.
+        calls = protocol.MAX_GROUPS_PER_SERVER + _SPARE_CALLS
+        self._threads = ThreadPoolExecutor(calls, "group")
         self._server = grpc.server(
             self._threads,
-            maximum_concurrent_rpcs=protocol.MAX_GROUPS_PER_SERVER,
-            options=[
-                ("grpc.max_receive_message_length", protocol.MAX_MESSAGE_BYTES),
-                # By default, two servers on one port would share its learners in silence.
-                ("grpc.so_reuseport", 0),
-            ],
+            interceptors=[TokenCheck(access)] if access.token else None,
+            maximum_concurrent_rpcs=calls,
+            options=list(protocol.server_options(keepalive).items()),
         )
         service.add_BatchedEnvServicer_to_server(self, self._server)
-        self.address = self._listen(address)
+        self._health = health.HealthServicer()
+        self._health.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        self.address = listen(self._server, address, access)
         self._server.start()
 
-    def Describe(self, request: wire.DescribeRequest, context: object) -> wire.Description:
+    def Describe(self, request: object, context: grpc.ServicerContext) -> wire.Description:
+        self._refuse_if_draining(context)
         return wire.Description(env=self._factory.name)
 
-    def Group(self, requests: Iterator[wire.Request], context: object) -> Replies:
-        with contextlib.closing(serve_group(self._factory, requests, self._slots)) as replies:
-            for reply in replies:
-                if reply.HasField("fault"):
-                    logger.info("A group failed: %s", reply.fault.message)
-                yield reply
+    def Inspect(self, request: wire.InspectRequest, context: object) -> wire.Activity:
+        with self._changed:
+            threads = [thread for thread, name in self._groups.items() if name == request.group]
+        return activity_of(threads[0] if threads and request.group else None)
 
-    def wait(self) -> None:
-        """Blocks until a signal's handler raises, or another thread calls `stop`."""
-        self._server.wait_for_termination()
+    def Group(self, requests: Iterator[wire.Request], context: grpc.ServicerContext) -> Replies:
+        with self._place_for_group(context):
+            hello = _wait_for_hello(requests, context)
+            with self._changed:
+                self._groups[threading.get_ident()] = hello.id
+            replies = serve_group(self._factory, hello, requests, self._free_slots, self._draining)
+            with contextlib.closing(replies):
+                for reply in replies:
+                    if reply.fault.message:
+                        logger.info("A group failed: %s", reply.fault.message)
+                    yield reply
 
-    def stop(self) -> None:
-        """Ends every stream and waits for the envs to close. If one hangs, ends the process."""
-        deadline = threading.Timer(CLOSE_SECONDS, _abandon_envs)
-        deadline.start()
+    def stop(self, while_closing: Callable[[], None] = lambda: None) -> None:
+        """Lets each group finish its step and close its envs. If one hangs, ends the process."""
+        deadline = CloseDeadline()
+        self._health.enter_graceful_shutdown()
+        self._draining.set()
+        for slot in self._slots:
+            slot.drain()
+        self._wait_for_groups(DRAIN_SECONDS)
         # With no grace, a client that is just hanging up would log the cancellation.
-        self._server.stop(grace=1).wait()
-        self._threads.shutdown()
-        deadline.cancel()
+        stopped = self._server.stop(grace=0.5)
+        while not self._wait_for_groups(1):
+            if deadline.has_passed:
+                logger.warning("An env did not close within %g s; exiting.", CLOSE_SECONDS)
+                os._exit(1)
+            while_closing()
+        stopped.wait(CLOSE_SECONDS)
+        self._threads.shutdown(wait=False)
 
-    def _listen(self, address: str) -> str:
-        """Returns the address, with the port that the system chose in place of port 0."""
-        is_unix = address.startswith("unix:")
-        # gRPC would replace the socket file of a live server.
-        if is_unix and _accepts_connections(address.removeprefix("unix:")):
-            raise UsageError(f"Cannot listen on {address}: address in use. Choose another path.")
+    def _wait_for_groups(self, seconds: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: not self._groups, seconds)
+
+    def _refuse_if_draining(self, context: grpc.ServicerContext) -> None:
+        if self._draining.is_set():
+            context.abort(grpc.StatusCode.UNAVAILABLE, "it is shutting down")
+
+    @contextlib.contextmanager
+    def _place_for_group(self, context: grpc.ServicerContext) -> Iterator[None]:
+        thread = threading.get_ident()
+        with self._changed:
+            self._refuse_if_draining(context)
+            if len(self._groups) >= (limit := protocol.MAX_GROUPS_PER_SERVER):
+                context.abort(
+                    grpc.StatusCode.RESOURCE_EXHAUSTED,
+                    f"It has its limit of {limit} streams. Add servers.",
+                )
+            self._groups[thread] = ""
         try:
-            port = self._server.add_insecure_port(address)
-        except RuntimeError:
-            cause = (
-                "its folder is missing or read-only, or the path is over 107 bytes"
-                if is_unix
-                else "address in use, or not an address of this host"
-            )
-            raise UsageError(f"Cannot listen on {address}: {cause}. Choose another.") from None
-        return address if is_unix else f"{address.rpartition(':')[0]}:{port}"
+            yield
+        finally:
+            with self._changed:
+                del self._groups[thread]
+                self._changed.notify_all()
 
 
-def _accepts_connections(path: str) -> bool:
-    with socket.socket(socket.AF_UNIX) as probe, contextlib.suppress(OSError):
-        probe.settimeout(1)
-        probe.connect(path)
-        return True
-    return False
-
-
-def _abandon_envs() -> None:
-    logger.warning("Some envs did not close within %g s; exiting without them.", CLOSE_SECONDS)
-    os._exit(1)
+def _wait_for_hello(requests: Iterator[wire.Request], context: grpc.ServicerContext) -> wire.Hello:
+    deadline = threading.Timer(HELLO_SECONDS, context.cancel)
+    deadline.start()
+    try:
+        return next(requests, wire.Request()).hello
+    finally:
+        deadline.cancel()

@@ -6,13 +6,13 @@ import os
 import socket
 import struct
 
-from torchbeast.envs.faults import MAX_FAULT_BYTES, fault_text
+from torchbeast.envs.faults import fault_text
 from torchbeast.envs.group import Group
 from torchbeast.envs.protocol import padded
-from torchbeast.errors import EnvError
+from torchbeast.errors import EnvError, UsageError
 
 _HEADER = struct.Struct("<QQ")  # The reply's size, and where it starts.
-_STEPS, _FAULT = b"\0", b"\1"
+_STEPS, _FAULT, _REFUSAL, _LEFT = b"\0", b"\1", b"\2", b"\3"
 
 
 class SharedMemorySlot:
@@ -27,24 +27,37 @@ class SharedMemorySlot:
     def map(self, group: Group) -> memoryview:
         """Sizes the memory for `group`, and returns the part that holds its replies."""
         self._reply_start = padded(_HEADER.size + group.actions_size)
-        size = self._reply_start + max(group.max_reply_size, MAX_FAULT_BYTES)
-        os.ftruncate(self._memory, size)
-        self._region = memoryview(mmap.mmap(self._memory, size))
+        size = self._reply_start + group.max_reply_size
+        try:
+            # Pages that were only promised would end in SIGBUS when they could not be had.
+            os.posix_fallocate(self._memory, 0, size)
+            self._region = memoryview(mmap.mmap(self._memory, size))
+        except OSError as error:
+            raise UsageError(
+                f"A group needs {size:,} bytes of shared memory ({error.strerror}). "
+                "Allow that, lower --num_actors, or use --transport grpc."
+            ) from None
         os.close(self._memory)
         return self._region[self._reply_start :]
 
     def serve(self, group: Group, first_reply: memoryview) -> None:
-        """Steps `group` until it fails, or until the learner closes the link or dies."""
+        """Steps `group` until it fails, until `drain`, or until the learner hangs up or dies."""
         actions = self._region[_HEADER.size : _HEADER.size + group.actions_size]
         with self._socket, contextlib.suppress(ConnectionError):
             self._announce(_STEPS, len(first_reply))
             try:
                 while self._socket.recv(1):
                     self._announce(_STEPS, len(group.step(actions)))
-            except EnvError as error:
+                # The learner may not have read the last header yet.
+                self._socket.send(_LEFT)
+            except (EnvError, UsageError) as error:
                 text = fault_text(error).encode()
                 self._region[self._reply_start : self._reply_start + len(text)] = text
-                self._announce(_FAULT, len(text))
+                self._announce(_REFUSAL if isinstance(error, UsageError) else _FAULT, len(text))
+
+    def drain(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RD)
 
     def _announce(self, kind: bytes, size: int) -> None:
         _HEADER.pack_into(self._region, 0, size, self._reply_start)

@@ -16,6 +16,7 @@ AnySpace = Space[Any]
 MAX_DEPTH = 30
 
 _FIXED_SIZE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_BOX_DTYPES = {np.dtype(code).name for code in "?bhiqBHIQefd"}
 
 
 class Leaf(NamedTuple):
@@ -107,7 +108,8 @@ def space_from_wire(message: wire.Space) -> AnySpace:
     kind = message.WhichOneof("kind")
     if kind == "dict":
         parts = message.dict.spaces
-        order = message.dict.order or sorted(parts)
+        if sorted(order := message.dict.order or sorted(parts)) != sorted(parts):
+            raise ValueError("the order of a Dict does not list its keys")
         return spaces.Dict([(key, space_from_wire(parts[key])) for key in order])
     if kind == "tuple":
         return spaces.Tuple(map(space_from_wire, message.tuple.spaces))
@@ -121,7 +123,8 @@ def space_from_wire(message: wire.Space) -> AnySpace:
         shape = list(message.multi_binary.shape)
         return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
     if kind == "box":
-        box = message.box
+        if (box := message.box).dtype not in _BOX_DTYPES:
+            raise ValueError(f"a Box cannot hold {box.dtype[:20]!r}")
         low, high = (np.frombuffer(b, box.dtype).reshape(box.shape) for b in (box.low, box.high))
         return spaces.Box(low, high, dtype=low.dtype.type)
     raise ValueError("a space of unknown kind")

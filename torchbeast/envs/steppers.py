@@ -15,6 +15,7 @@ from torchbeast.envs.faults import ENV_EXCEPTIONS, env_raised
 from torchbeast.envs.infos import Info, InfoFormat, info_of_one
 from torchbeast.envs.observations import ObservationFormat
 from torchbeast.envs.protocol import Array, Block
+from torchbeast.errors import EnvError, UsageError
 
 
 class Final(NamedTuple):
@@ -24,14 +25,21 @@ class Final(NamedTuple):
     info: Info
 
 
+# By position: the envs that ended and were reset, and those that failed.
+Outcomes = tuple[dict[int, Final], dict[int, EnvError]]
+
+
 class Stepper(Protocol):
     def reset(
         self, seeds: Sequence[int], arrays: Sequence[Array], keys: Sequence[str]
     ) -> list[Info]:
         """Writes the first observations into `arrays`, and returns `keys` of each env's info."""
 
-    def step(self, actions: Sequence[Array], block: Block, infos: InfoFormat) -> list[Final]:
-        """Writes the whole block, which must be the one of the last step."""
+    def step(self, actions: Sequence[Array], block: Block, infos: InfoFormat) -> Outcomes:
+        """Writes the block, which must be the one of the last step, but for envs that fail."""
+
+    def adopt(self, env: Any, position: int) -> None:
+        """Takes `env`, which has been reset, in place of the one at `position`."""
 
 
 class SingleEnvs:
@@ -44,8 +52,10 @@ class SingleEnvs:
         observations: ObservationFormat,
         actions: ActionFormat,
     ) -> None:
-        self._envs, limits = zip(*map(_unwrap_time_limit, envs), strict=True)
-        self._limits, self._elapsed = np.array(limits), np.zeros(len(envs))
+        self._envs = list(envs)
+        self._limits, self._elapsed = np.zeros((2, len(envs)))
+        for position, env in enumerate(envs):
+            self.adopt(env, position)
         self._env_indices = env_indices
         self._observations = observations
         self._actions = actions
@@ -63,7 +73,7 @@ class SingleEnvs:
                 raise env_raised(error, [self._env_indices[position]], "reset") from error
         return infos
 
-    def step(self, actions: Sequence[Array], block: Block, infos: InfoFormat) -> list[Final]:
+    def step(self, actions: Sequence[Array], block: Block, infos: InfoFormat) -> Outcomes:
         reward, first, terminated, truncated, arrays, info_arrays = block
         np.logical_or(terminated, truncated, out=first)
         reward[:] = terminated[:] = truncated[:] = 0
@@ -71,8 +81,9 @@ class SingleEnvs:
         write, (shape, dtype), array = self._observations.write, self._observations.plain, arrays[0]
         each_action = self._actions.for_each_env(actions)
         work = zip(range(len(first)), self._envs, each_action, first.tolist(), strict=True)
-        try:
-            for at, env, action, has_ended in work:
+        failures = {}
+        for at, env, action, has_ended in work:
+            try:
                 if has_ended:
                     seen, info = env.reset()
                 else:
@@ -85,13 +96,19 @@ class SingleEnvs:
                     write(seen, arrays, at)
                 if info_arrays:
                     infos.write(info, info_arrays, at)
-        except ENV_EXCEPTIONS as error:
-            method = "reset" if has_ended else "step"
-            raise env_raised(error, [self._env_indices[at]], method) from error
+            except UsageError:
+                raise
+            except ENV_EXCEPTIONS as error:
+                method = "reset" if has_ended else "step"
+                failures[at] = env_raised(error, [self._env_indices[at]], method)
         self._elapsed += 1
         self._elapsed[first] = 0
         truncated |= self._elapsed >= self._limits
-        return []
+        return {}, failures
+
+    def adopt(self, env: Any, position: int) -> None:
+        self._envs[position], self._limits[position] = _unwrap_time_limit(env)
+        self._elapsed[position] = 0
 
 
 def _unwrap_time_limit(env: Any) -> tuple[gymnasium.Env[Any, Any], float]:
@@ -131,48 +148,52 @@ class NativeVectorEnv:
         except ENV_EXCEPTIONS as error:
             raise env_raised(error, self._env_indices, "reset") from error
 
-    def step(self, actions: Sequence[Array], block: Block, infos: InfoFormat) -> list[Final]:
+    def step(self, actions: Sequence[Array], block: Block, infos: InfoFormat) -> Outcomes:
+        method = "step"
+        try:
+            finals = self._step(actions, block, infos)
+            if finals and self._mode is AutoresetMode.DISABLED:
+                method = "reset"
+                self._reset_some(list(finals), block, infos)
+            return finals, {}
+        except UsageError:
+            raise
+        except ENV_EXCEPTIONS as error:
+            return {}, {0: env_raised(error, self._env_indices, method)}
+
+    def adopt(self, env: Any, position: int) -> None:
+        self._env = env
+
+    def _step(self, actions: Sequence[Array], block: Block, infos: InfoFormat) -> dict[int, Final]:
         reward, first, terminated, truncated, arrays, info_arrays = block
         np.logical_or(terminated, truncated, out=first)
-        try:
-            observations, *scalars, info = self._env.step(self._actions.for_vector_env(actions))
-            for array, values in zip((reward, terminated, truncated), scalars, strict=True):
-                array[:] = np.reshape(values, array.shape)
-            self._observations.write_batch(observations, arrays)
-            infos.write_batch(info, info_arrays)
-            if self._mode is AutoresetMode.NEXT_STEP:
-                if "final_obs" in info:
-                    raise ValueError(
-                        'the env resets on the same step, but metadata["autoreset_mode"] does '
-                        "not say so. Set it to AutoresetMode.SAME_STEP."
-                    )
-                return []
-            ended = np.flatnonzero(np.logical_or(terminated, truncated, out=first)).tolist()
-            if self._mode is AutoresetMode.SAME_STEP:
-                # ale-py has no final_info: its `info` is that of the end.
-                last = info.get("final_info", info)
-                return [
-                    Final(info["final_obs"][at], info_of_one(last, at, infos.keys)) for at in ended
-                ]
-        except ENV_EXCEPTIONS as error:
-            raise env_raised(error, self._env_indices, "step") from error
-
-        finals = [
-            Final(
-                self._observations.read(arrays, at),
-                copy.deepcopy(info_of_one(info, at, infos.keys)),
-            )
+        observations, *scalars, info = self._env.step(self._actions.for_vector_env(actions))
+        for array, values in zip((reward, terminated, truncated), scalars, strict=True):
+            array[:] = np.asarray(values).reshape(array.shape)
+        self._observations.write_batch(observations, arrays)
+        infos.write_batch(info, info_arrays)
+        if self._mode is AutoresetMode.NEXT_STEP:
+            if "final_obs" in info:
+                raise UsageError(
+                    'The env resets on the same step, but metadata["autoreset_mode"] does '
+                    "not say so. Set it to AutoresetMode.SAME_STEP."
+                )
+            return {}
+        ended = np.flatnonzero(np.logical_or(terminated, truncated, out=first)).tolist()
+        if self._mode is AutoresetMode.SAME_STEP:
+            # ale-py has no final_info: its `info` is that of the end.
+            last = info.get("final_info", info)
+            return {
+                at: Final(info["final_obs"][at], info_of_one(last, at, infos.keys)) for at in ended
+            }
+        read = self._observations.read
+        return {
+            at: Final(read(arrays, at), copy.deepcopy(info_of_one(info, at, infos.keys)))
             for at in ended
-        ]
-        if finals:
-            self._reset_some(ended, block, infos)
-        return finals
+        }
 
     def _reset_some(self, ended: list[int], block: Block, infos: InfoFormat) -> None:
-        try:
-            observations, info = self._env.reset(options={"reset_mask": block.first.copy()})
-            self._observations.write_batch(observations, block.observation)
-            for position in ended:
-                infos.write(info_of_one(info, position, infos.keys), block.info, position)
-        except ENV_EXCEPTIONS as error:
-            raise env_raised(error, self._env_indices, "reset") from error
+        observations, info = self._env.reset(options={"reset_mask": block.first.copy()})
+        self._observations.write_batch(observations, block.observation)
+        for position in ended:
+            infos.write(info_of_one(info, position, infos.keys), block.info, position)

@@ -1,5 +1,6 @@
 """The server's side of one group's stream, whatever carries it."""
 
+import threading
 from collections.abc import Generator, Iterator
 from contextlib import closing
 
@@ -7,7 +8,9 @@ from torchbeast.envs import batched_env_pb2 as wire
 from torchbeast.envs import protocol
 from torchbeast.envs.factory import EnvFactory
 from torchbeast.envs.faults import fault_text
+from torchbeast.envs.frame_stacks import FramePacker
 from torchbeast.envs.group import Group
+from torchbeast.envs.members import Members
 from torchbeast.envs.shared_memory import SharedMemorySlot
 from torchbeast.envs.spaces import space_to_wire
 from torchbeast.errors import EnvError, UsageError
@@ -16,28 +19,45 @@ Replies = Generator[wire.Reply, None, None]
 
 
 def serve_group(
-    factory: EnvFactory, requests: Iterator[wire.Request], slots: dict[int, SharedMemorySlot]
+    factory: EnvFactory,
+    hello: wire.Hello,
+    requests: Iterator[wire.Request],
+    slots: dict[int, SharedMemorySlot],
+    draining: threading.Event,
 ) -> Replies:
-    """Answers `requests` until they end or the group fails. Takes the slot that it uses."""
-    try:
-        hello = _check_hello(next(requests, wire.Request()))
-        slot = _take_slot(hello, slots)
-        with closing(Group(factory, hello)) as group:
+    """Answers the `requests` after `hello` until they end, the group fails or the server drains."""
+    # The last reply goes out before the envs close, which may take long.
+    with closing(Members(hello.env_indices, hello.seeds)) as members:
+        try:
+            _check_hello(hello)
+            slot = _take_slot(hello, slots)
+            group = Group(factory, hello, members)
             first_reply = group.first_reply(slot.map(group) if slot else _private_buffer(group))
             yield _welcome(group)
             if slot:
                 slot.serve(group, first_reply)
-                return
-            yield wire.Reply(steps=bytes(first_reply))
-            for request in requests:
-                yield wire.Reply(steps=bytes(group.step(request.actions)))
-    except (UsageError, EnvError) as error:
-        is_usage = isinstance(error, UsageError)
-        yield wire.Reply(fault=wire.Fault(message=fault_text(error), usage=is_usage))
+            else:
+                yield from _steps(group, requests, draining)
+        except (UsageError, EnvError) as error:
+            is_usage = isinstance(error, UsageError)
+            yield wire.Reply(fault=wire.Fault(message=fault_text(error), usage=is_usage))
 
 
-def _check_hello(request: wire.Request) -> wire.Hello:
-    hello = request.hello
+def _steps(group: Group, requests: Iterator[wire.Request], draining: threading.Event) -> Replies:
+    packer = FramePacker(group.writer, group.sent_leaves, group.stack_axes)
+    last_steps = packer.pack if group.stack_axes else lambda: bytes(group.writer.reply)
+    yield wire.Reply(steps=last_steps())
+    for request in requests:
+        if draining.is_set():
+            yield wire.Reply(fault=wire.Fault(leaving=True))
+            return
+        if not request.HasField("actions"):
+            raise UsageError("After its hello, a stream takes only actions.")
+        group.step(request.actions)
+        yield wire.Reply(steps=last_steps())
+
+
+def _check_hello(hello: wire.Hello) -> None:
     if hello.version < 1:
         raise UsageError(
             f"A stream must open with a hello that gives a protocol version; "
@@ -52,7 +72,8 @@ def _check_hello(request: wire.Request) -> wire.Hello:
         raise UsageError("A hello must give one seed for each env.")
     if len(hello.info_keys) > protocol.MAX_INFO_KEYS:
         raise UsageError(f"--info_keys takes at most {protocol.MAX_INFO_KEYS} keys.")
-    return hello
+    if hello.HasField("shared_memory_slot") and protocol.FRAME_STACKS in hello.features:
+        raise UsageError("Shared memory carries whole frame stacks.")
 
 
 def _take_slot(hello: wire.Hello, slots: dict[int, SharedMemorySlot]) -> SharedMemorySlot | None:
@@ -64,20 +85,26 @@ def _take_slot(hello: wire.Hello, slots: dict[int, SharedMemorySlot]) -> SharedM
 
 
 def _private_buffer(group: Group) -> memoryview:
-    if group.max_reply_size > protocol.MAX_MESSAGE_BYTES:
-        raise UsageError(
-            f"A reply of this group could take {group.max_reply_size} bytes, over the limit of "
-            f"{protocol.MAX_MESSAGE_BYTES}. Lower --num_actors or add servers."
-        )
+    for what, size, limit in (
+        ("A reply", group.max_reply_size, protocol.MAX_REPLY_BYTES),
+        ("The actions", group.actions_size, protocol.MAX_REQUEST_BYTES),
+    ):
+        if size > limit:
+            raise UsageError(
+                f"{what} of this group could take {size} bytes, over the limit of {limit}. "
+                "Lower --num_actors, or raise --groups_per_server."
+            )
     return memoryview(bytearray(group.max_reply_size))
 
 
 def _welcome(group: Group) -> wire.Reply:
+    features = {protocol.EPISODIC_LIFE: group.has_lives, protocol.FRAME_STACKS: group.stack_axes}
     welcome = wire.Welcome(
         version=protocol.VERSION,
         observation_space=space_to_wire(group.observation_space),
         action_space=space_to_wire(group.action_space),
-        features=[protocol.EPISODIC_LIFE] * group.ends_at_lost_lives,
+        features=[name for name, is_used in features.items() if is_used],
         info_shapes=[wire.Shape(sizes=shape) for _, shape in group.info_shapes],
+        frame_stacks=[wire.FrameStack(leaf=at, axis=axis) for at, axis in group.stack_axes.items()],
     )
     return wire.Reply(welcome=welcome)

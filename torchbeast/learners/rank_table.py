@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torchbeast.envs.addresses import check_address
+from torchbeast.envs.addresses import expand_ports
 from torchbeast.errors import UsageError, did_you_mean
 
 MAX_BYTES = 2**24
@@ -106,7 +106,8 @@ def _problems_of(item: Any) -> Iterator[str]:
         return
     for address in servers:
         try:
-            check_address(address.strip(), "env_servers")
+            if not address.strip().startswith("@"):
+                expand_ports(address.strip(), "env_servers")
         except UsageError as error:
             yield str(error).rstrip(".")
 

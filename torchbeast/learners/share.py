@@ -1,12 +1,13 @@
 """One learner's part of the settings that are totals."""
 
-import os
 from typing import NamedTuple
 
 from torchbeast.collective.shares import share_of
 from torchbeast.config import Config
+from torchbeast.envs.addresses import list_servers
 from torchbeast.errors import UsageError
 from torchbeast.learners.placement import Place
+from torchbeast.learners.quotas import count_cores
 
 
 class Share(NamedTuple):
@@ -14,10 +15,6 @@ class Share(NamedTuple):
     batch_size: int
     queue_limit: int
     cores: int
-
-
-def count_cores() -> int:
-    return len(os.sched_getaffinity(0))
 
 
 def share_at(place: Place, config: Config) -> Share:
@@ -35,9 +32,11 @@ def share_at(place: Place, config: Config) -> Share:
         share_of(total, place.rank, place.size)
         for total in (config.num_actors, config.batch_size, config.max_learner_queue_size or 0)
     )
-    if len(env_ids) < len(config.env_servers):
+    # A file's list may change, so the fleet only warns of that.
+    servers = list_servers(entry for entry in config.env_servers if not entry.startswith("@"))
+    if len(env_ids) < len(servers):
         raise UsageError(
-            f"--num_actors must be at least {len(config.env_servers) * place.size}, "
+            f"--num_actors must be at least {len(servers) * place.size}, "
             "so that each learner has an env on each of its servers."
         )
     cores = max(1, count_cores() // place.local_size)

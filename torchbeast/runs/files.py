@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from torchbeast.errors import UsageError
+from torchbeast.errors import SaveError, UsageError
 
 
 @contextlib.contextmanager
 def replace_atomically(path: Path) -> Iterator[BinaryIO]:
-    """A crash leaves either the old file or the whole new one."""
-    # The run's lock makes a fixed name safe, and the next write cleans up after a kill.
+    """A crash leaves either the old file or the whole new one. Raises SaveError."""
+    # The run's lock makes a fixed name safe.
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
@@ -20,8 +20,22 @@ def replace_atomically(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    # torch.save wraps what a file raises.
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not isinstance(cause, OSError):
+            raise
+        raise SaveError(
+            f"Cannot write {path}: {cause.strerror}. What was saved before is intact. Make room."
+        ) from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Those that a kill left."""
+    for partial in folder.glob(".*.partial"):
+        partial.unlink()
 
 
 def check_format_version(path: Path, contents: Any, newest: int) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 ROLLED_BACK = "logs.rolled_back.csv"
+_MAX_UNWRITTEN_BYTES = 2**26
 
 
 class LogFiles:
@@ -19,17 +20,32 @@ class LogFiles:
         self._fields = directory / "fields.csv"
         self._tick = self._roll_back_to(step)
         self._columns = self._read_columns()
+        self._unwritten = {self._fields: bytearray(), self._logs: bytearray()}
+        self.error: OSError | None = None  # Why they are unwritten.
 
     def write(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the row as it was written."""
         row = {"_tick": self._tick, "_time": time.time(), **values}
         if new_columns := [name for name in row if name not in self._columns]:
             self._columns += new_columns
-            _append(self._fields, _csv_line(self._columns))
+            self._unwritten[self._fields] += _csv_line(self._columns)
         header = b"# " + _csv_line(self._columns, "\n") if self._tick == 0 else b""
-        _append(self._logs, header + _csv_line(row.get(name, "") for name in self._columns))
+        if len(self._unwritten[self._logs]) < _MAX_UNWRITTEN_BYTES:
+            cells = (row.get(name, "") for name in self._columns)
+            self._unwritten[self._logs] += header + _csv_line(cells)
         self._tick += 1
+        self._flush()
         return row
+
+    def _flush(self) -> None:
+        self.error = None
+        for path, data in self._unwritten.items():
+            try:
+                _append(path, data)
+            except OSError as error:
+                self.error = OSError(error.errno, error.strerror, str(path))
+                return
+            data.clear()
 
     def _read_columns(self) -> list[str]:
         if not self._fields.exists():
@@ -62,6 +78,15 @@ def _csv_line(cells: Iterable[Any], ending: str = "\r\n") -> bytes:
     return text.getvalue().encode()
 
 
-def _append(path: Path, data: bytes) -> None:
-    with path.open("ab") as file:
-        file.write(data)
+def _append(path: Path, data: bytes | bytearray) -> None:
+    """All of `data` or none: a full disk must not leave half a row."""
+    if not data:
+        return
+    with path.open("ab", buffering=0) as file:
+        start, written = file.tell(), 0
+        try:
+            while written < len(data):
+                written += file.write(data[written:])
+        except OSError:
+            file.truncate(start)
+            raise

@@ -10,11 +10,14 @@ from typing import Any, SupportsFloat
 
 from torchbeast._core import RolloutSummary
 from torchbeast.errors import UsageError
+from torchbeast.journal import News
 
 # More would pass the 131,072 characters at which Python's csv module refuses a cell.
 MAX_LISTED_RETURNS = 4096
 
-_COUNTERS = ("steps", "rollouts", "episodes", "updates", "skipped_updates", "dropped_columns")
+# Summed over the learners when a row is made.
+_TALLIES = ("dropped_columns", "env_faults", "server_faults")
+_COUNTERS = ("steps", "rollouts", "episodes", "updates", "skipped_updates", *_TALLIES)
 # The 2019 columns that come from the loss, kept in their place even if an agent has none.
 _LOSS_COLUMNS = ("total_loss", "pg_loss", "baseline_loss", "entropy_loss")
 
@@ -32,17 +35,21 @@ class _Report:
     max_lag: int = 0
     queued_columns: int = 0
     dropped_columns: int = 0
+    env_faults: int = 0
+    server_faults: int = 0
+    servers_up: int = 0
     updates: int = 0  # This and the next are since the start of the run.
     skipped_updates: int = 0
     values: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # A sum and a count.
 
 
 class Metrics:
-    """`steps` grows at a sync. Episodes and dropped columns are counted when a row is made."""
+    """`steps` grows at a sync. Episodes and the tallies are counted when a row is made."""
 
     def __init__(self) -> None:
         self.steps = self.unsettled_steps = self.rollouts = self.episodes = 0
         self.updates = self.skipped_updates = self.dropped_columns = 0
+        self.env_faults = self.server_faults = 0
         self._recent_returns: deque[float] = deque(maxlen=100)
         self._report, self._reported_at = _Report(), time.monotonic()
         self._reserved = {"_tick", "_time", *self._row([self._report], [])} - set(_LOSS_COLUMNS)
@@ -63,6 +70,11 @@ class Metrics:
         report.dropped_columns += summary.dropped_columns
         self.rollouts += 1
         self.unsettled_steps += summary.valid_steps
+
+    def add_news(self, news: News) -> None:
+        self._report.env_faults += news.env_faults
+        self._report.server_faults += news.server_faults
+        self._report.servers_up = news.servers_up
 
     def settle_steps(self, of_all_learners: int) -> None:
         self.steps += of_all_learners
@@ -89,13 +101,14 @@ class Metrics:
     def merge(self, taken: Sequence[Mapping[str, Any]]) -> dict[str, Any] | None:
         """The row of every learner's report, or None if nothing happened."""
         reports = [_Report(**report) for report in taken]
-        if not any(report.returns or report.values for report in reports):
+        if not any(r.returns or r.values or r.env_faults or r.server_faults for r in reports):
             return None
         # Rollout by rollout, so that the last 100 episodes are not all of the last learner.
         in_turn = itertools.zip_longest(*(report.returns for report in reports), fillvalue=[])
         returns = [value for parts in in_turn for part in parts for value in part]
         self.episodes += len(returns)
-        self.dropped_columns += sum(report.dropped_columns for report in reports)
+        for name in _TALLIES:
+            setattr(self, name, getattr(self, name) + sum(getattr(r, name) for r in reports))
         self._recent_returns += returns
         return self._row(reports, returns)
 
@@ -129,7 +142,8 @@ class Metrics:
             "steps_per_second": _ratio(total("steps"), reports[0].seconds),
             "mean_policy_lag": _ratio(total("lag_sum"), sum(len(r.returns) for r in reports)),
             "max_policy_lag": max(report.max_lag for report in reports),
-            "dropped_columns": self.dropped_columns,
+            **{name: getattr(self, name) for name in _TALLIES},
+            "servers_up": total("servers_up"),
             **_merge_values(reports),
         }
 

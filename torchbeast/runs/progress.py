@@ -1,5 +1,6 @@
 """What a run says while it trains: a bar on a terminal, plain lines elsewhere, and out.log."""
 
+import contextlib
 import logging
 import sys
 import time
@@ -23,7 +24,7 @@ class Progress:
         self._logger = logging.Logger("torchbeast")
         self._total_steps = total_steps
         self._bar = _make_bar() if sys.stderr.isatty() else None
-        handlers: list[logging.Handler] = [logging.FileHandler(messages, encoding="utf-8")]
+        handlers: list[logging.Handler] = [_MessageFile(messages, encoding="utf-8")]
         if self._bar:
             self._task = self._bar.add_task("", total=total_steps, completed=step)
             self._bar.start()
@@ -62,6 +63,17 @@ class Progress:
         self.end_bar()
         for handler in self._logger.handlers:
             handler.close()
+
+
+class _MessageFile(logging.FileHandler):
+    """On a full disk it says nothing: the terminal has the same messages."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        pass
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            super().close()
 
 
 class _RateColumn(progress.ProgressColumn):

@@ -1,11 +1,13 @@
 """All that rank 0 writes while a run lasts: its log, metadata, checkpoint and messages."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
 from torchbeast.config import Config
 from torchbeast.runs.checkpoints import save_checkpoint
 from torchbeast.runs.directory import CHECKPOINT, MESSAGES, METADATA, RunDirectory
+from torchbeast.runs.files import remove_partial_files
 from torchbeast.runs.log_files import LogFiles
 from torchbeast.runs.metadata import now, starting_metadata, write_metadata
 from torchbeast.runs.metrics import Metrics
@@ -19,6 +21,7 @@ class Record:
         self._path = directory.path
         self._config = config
         self._metadata = starting_metadata(config, earlier_metadata)
+        remove_partial_files(self._path)
         write_metadata(self._path / METADATA, self._metadata)
         directory.mark_as_latest()
         self._log = LogFiles(self._path, step)
@@ -26,7 +29,13 @@ class Record:
 
     def write_row(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the row as it was written."""
+        was_behind = self._log.error is not None
         row = self._log.write(values)
+        if (error := self._log.error) and not was_behind:
+            words = (
+                f"Cannot write {error.filename}: {error.strerror}. Rows wait until there is room."
+            )
+            self.progress.say(words, logging.WARNING)
         self.progress.show(row)
         return row
 

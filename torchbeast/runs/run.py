@@ -4,6 +4,7 @@ import logging
 import math
 import statistics
 import time
+from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from torchbeast.agents.agent import take_in
 from torchbeast.agents.data import Rollout
 from torchbeast.collective.group import Group, gather_json
 from torchbeast.config import Config
-from torchbeast.errors import UsageError
+from torchbeast.errors import SaveError, UsageError
+from torchbeast.journal import MAX_MESSAGES, Journal, Message
 from torchbeast.learning.minibatches import minibatches
 from torchbeast.learning.update import Updater
 from torchbeast.runs.consensus import ROW_SECONDS, Consensus
@@ -34,11 +36,15 @@ class Run:
         consensus: Consensus,
         learners: Group,
         record: Record | None,
+        journal: Journal,
     ) -> None:
         self.path, self.config, self.metrics = path, config, metrics
         self.last_row: dict[str, Any] = {}
         self._updater, self._consensus = updater, consensus
         self._learners, self._record = learners, record
+        self._journal = journal
+        # Another rank's messages wait for the next row to reach rank 0.
+        self._unsent: deque[Message] = deque(maxlen=MAX_MESSAGES)
         self._owes_sync = False
         self._skips_in_a_row = 0
 
@@ -46,7 +52,19 @@ class Run:
         if self._record:
             self._record.progress.say(message, level)
 
-    def may_stop_waiting(self) -> bool:
+    def while_waiting(self) -> bool:
+        """Passes on the fleet's news. Returns whether to stop waiting for a rollout."""
+        self._hear_news()
+        return self._may_stop_alone()
+
+    def _hear_news(self) -> None:
+        self.metrics.add_news(news := self._journal.take())
+        for level, text in news.messages:
+            self.say(text, level)
+        if not self._record:
+            self._unsent += news.messages
+
+    def _may_stop_alone(self) -> bool:
         """One of several must go on to the next sync, where the others hear of its signal."""
         return self._learners.size == 1 and self._consensus.has_own_signal
 
@@ -84,7 +102,7 @@ class Run:
     def keep_up(self) -> bool:
         """Writes the row and the checkpoint that are due. Returns whether the run goes on."""
         consensus, strategy = self._consensus, self._updater.strategy
-        if self._owes_sync or self.may_stop_waiting():
+        if self._owes_sync or self._may_stop_alone():
             strategy.skip_step()
             self._owes_sync = False
         if consensus.is_over:
@@ -92,7 +110,10 @@ class Run:
         if consensus.is_row_due:
             self._write_row(self._learners)
         if consensus.is_save_due:
-            self._save()
+            try:
+                self._save()
+            except SaveError as error:
+                self.say(f"{error} Training goes on, and will try again.", logging.WARNING)
         return True
 
     def close(self, is_failing: bool) -> None:
@@ -130,8 +151,14 @@ class Run:
 
     def _write_row(self, learners: Group | None) -> None:
         self._consensus.is_row_due = False
-        report = self.metrics.take_report()
-        if row := self.metrics.merge(gather_json(learners, report) if learners else [report]):
+        self._hear_news()
+        ours = self.metrics.take_report(), list(self._unsent)
+        self._unsent.clear()
+        reports, unsent = zip(*(gather_json(learners, ours) if learners else [ours]), strict=True)
+        for rank, messages in enumerate(unsent):
+            for level, text in messages:
+                self.say(f"Rank {rank}: {text}", level)
+        if row := self.metrics.merge(reports):
             if row["skipped_updates"] and not self.last_row.get("skipped_updates"):
                 self.say(
                     "A gradient was NaN or infinite, so its update was skipped. "

@@ -19,7 +19,9 @@ class StopSignals:
         # Python delivers signals to the main thread only.
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
-                self._earlier[number] = signal.signal(number, self._note)
+                # A shell ignores SIGINT for what it starts in the background.
+                if signal.getsignal(number) != signal.SIG_IGN:
+                    self._earlier[number] = signal.signal(number, self._note)
 
     def adopt(self, number: signal.Signals) -> None:
         """Holds a signal that another learner got, so that all end alike."""

@@ -1,5 +1,6 @@
 #include <pybind11/stl.h>
 
+#include <array>
 #include <chrono>
 #include <cstdint>
 #include <memory>
@@ -107,9 +108,39 @@ void bind_store(py::module_& module) {
           py::arg("timeout"));
 }
 
+void bind_notice(py::module_& module) {
+  py::enum_<Notice::Kind>(module, "NoticeKind")
+      .value("PROGRESSED", Notice::Kind::kProgressed)
+      .value("OVERDUE", Notice::Kind::kOverdue)
+      .value("ANSWERED", Notice::Kind::kAnswered)
+      .value("REPLACED", Notice::Kind::kReplaced)
+      .value("ENDED", Notice::Kind::kEnded);
+  py::class_<Notice>(module, "Notice")
+      .def_readonly("kind", &Notice::kind)
+      .def_readonly("group", &Notice::group)
+      .def_property_readonly("text", [](const Notice& self) { return py::bytes(self.text); })
+      .def_readonly("ending", &Notice::ending)
+      .def_readonly("env_id", &Notice::env_id)
+      .def_readonly("had_progressed", &Notice::had_progressed);
+  module.attr("STEPS_OF_PROGRESS") = kStepsOfProgress;
+}
+
+void add_group(BorrowingPool& pool, int64_t id, std::shared_ptr<Link> link,
+               std::vector<int64_t> env_ids, std::string initial_state, double timeout,
+               const std::vector<std::array<size_t, 4>>& frame_stacks) {
+  std::vector<FrameStack> stacks;
+  stacks.reserve(frame_stacks.size());
+  for (const auto& [leaf, outer, depth, inner] : frame_stacks) {
+    stacks.push_back({leaf, outer, depth, inner});
+  }
+  pool.add_group({id, std::move(link), std::move(env_ids), std::move(initial_state), timeout,
+                  std::move(stacks)});
+}
+
 }  // namespace
 
 void bind_pool(py::module_& module) {
+  bind_notice(module);
   bind_summary(module);
   bind_store(module);
   py::class_<BorrowingPool>(module, "ActorPool", py::multiple_inheritance())
@@ -117,17 +148,12 @@ void bind_pool(py::module_& module) {
                     const Buffers&, const Buffers&, bool>(),
            py::arg("store").none(false), py::kw_only(), py::arg("capacity"), py::arg("steps"),
            py::arg("state"), py::arg("answers"), py::arg("next_state"), py::arg("lockstep"))
-      .def(
-          "add_group",
-          [](BorrowingPool& pool, std::string name, std::shared_ptr<Link> link,
-             std::vector<int64_t> env_ids, std::string initial_state, double timeout) {
-            pool.add_group({std::move(name), std::move(link), std::move(env_ids),
-                            std::move(initial_state), timeout});
-          },
-          py::arg("name"), py::arg("link"), py::arg("env_ids"), py::arg("initial_state"),
-          py::arg("timeout"))
-      .def("remove_group", &ActorPool::remove_group, py::arg("name"))
-      .def("next_batch", &ActorPool::next_batch, WithoutGil())
+      .def("add_group", &add_group, py::arg("id"), py::arg("link"), py::arg("env_ids"),
+           py::arg("initial_state"), py::arg("timeout"), py::arg("frame_stacks"))
+      .def("remove_group", &ActorPool::remove_group, py::arg("id"))
+      .def("notice_descriptor", [](BorrowingPool& pool) { return pool.notices().descriptor(); })
+      .def("take_notices", [](BorrowingPool& pool) { return pool.notices().take(); })
+      .def("next_batch", &ActorPool::next_batch, py::arg("timeout"), WithoutGil())
       .def("answer", &ActorPool::answer, py::arg("policy_version"), WithoutGil())
       .def("close", &ActorPool::close);
 }

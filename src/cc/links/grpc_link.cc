@@ -1,34 +1,45 @@
 #include "links/grpc_link.h"
 
+#include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/grpcpp.h>
+#include <grpcpp/impl/codegen/proto_utils.h>
 
 #include <condition_variable>
 #include <mutex>
 #include <utility>
 
-#include "batched_env.grpc.pb.h"
+#include "batched_env.pb.h"
 #include "links/completion_thread.h"
 #include "links/mailbox.h"
 
 namespace torchbeast {
 namespace {
 
-std::shared_ptr<grpc::Channel> dial(const std::string& address, int max_message_bytes) {
+constexpr const char* kMethod = "/torchbeast.wire.BatchedEnv/Group";
+
+std::shared_ptr<grpc::Channel> dial(const GrpcOptions& options) {
   grpc::ChannelArguments arguments;
-  arguments.SetMaxReceiveMessageSize(max_message_bytes);
-  // Clusters set http_proxy for downloads; env traffic must not follow it.
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
+  for (const auto& [name, value] : options.channel_arguments) arguments.SetInt(name, value);
+  const auto credentials =
+      options.authorities.empty()
+          ? grpc::InsecureChannelCredentials()
+          : grpc::SslCredentials({options.authorities, options.key, options.certificate});
+  return grpc::CreateCustomChannel(options.address, credentials, arguments);
 }
 
 }  // namespace
 
-// Exactly one operation is in flight at a time: start, write, read, write, read
+// At most one operation is in flight at a time: start, write, read, write, read
 // and so on, and finish after the first that fails.
 class GrpcLink::Stream {
  public:
-  Stream(const std::string& address, int max_message_bytes)
-      : stub_(wire::BatchedEnv::NewStub(dial(address, max_message_bytes))) {}
+  Stream(const GrpcOptions& options, const std::string& hello) : stub_(dial(options)) {
+    if (!request_.ParseFromString(hello)) throw std::invalid_argument("the hello is no Request");
+    for (const auto& [name, value] : options.metadata) context_.AddMetadata(name, value);
+    const std::scoped_lock lock(mutex_);
+    call_ = stub_.PrepareCall(&context_, kMethod, thread_->queue());
+    call_->StartCall(&on_started_);
+  }
 
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
@@ -39,22 +50,18 @@ class GrpcLink::Stream {
     changed_.wait(lock, [this] { return !busy_; });
   }
 
-  std::string handshake(const std::string& request) {
-    std::unique_lock lock(mutex_);
-    if (call_ || !request_.ParseFromString(request)) {
-      throw std::invalid_argument("a link takes one handshake, with a serialised Request");
-    }
+  std::string take_greeting() {
+    const std::scoped_lock lock(mutex_);
+    const auto greeting = replies_.take();
+    if (!greeting || busy_) throw std::logic_error("no greeting waits");
     busy_ = true;
-    call_ = stub_->PrepareAsyncGroup(&context_, thread_->queue());
-    call_->StartCall(&on_started_);
-    changed_.wait(lock, [this] { return greeting_ || !busy_; });
-    if (greeting_) return *greeting_;
-    throw LinkError(ending());
+    call_->Read(&bytes_, &on_read_);
+    return std::string(*greeting);
   }
 
   void send(ConstBytes actions) {
     const std::scoped_lock lock(mutex_);
-    if (!call_ || busy_) throw std::logic_error("send() before the last reply came");
+    if (busy_) throw std::logic_error("send() before the last reply came");
     if (ended_) return;
     request_.set_actions(actions.data(), actions.size());
     busy_ = true;
@@ -86,38 +93,44 @@ class GrpcLink::Stream {
   }
 
   // Reads even after a failed write: the server may have sent a fault first.
-  void written(bool /*ok*/) { call_->Read(&reply_, &on_read_); }
+  void written(bool /*ok*/) { call_->Read(&bytes_, &on_read_); }
 
   void read(bool ok) {
     if (!ok) {
       call_->Finish(&status_, &on_finished_);
-    } else if (!greeting_) {
-      greeting_ = reply_.SerializeAsString();
-      call_->Read(&reply_, &on_read_);
-    } else if (reply_.kind_case() == wire::Reply::kSteps) {
-      busy_ = false;
-      replies_.put(std::move(*reply_.mutable_steps()));
+      return;
+    }
+    busy_ = false;
+    // To a typed stub, bytes that do not parse look like the end of the stream.
+    wire::Reply reply;
+    if (!grpc::SerializationTraits<wire::Reply>::Deserialize(&bytes_, &reply).ok()) {
+      end(LinkError("the server's reply is malformed: it is no Reply"));
+    } else if (!std::exchange(greeted_, true)) {
+      replies_.put(reply.SerializeAsString());
+    } else if (reply.kind_case() == wire::Reply::kSteps) {
+      replies_.put(std::move(*reply.mutable_steps()));
+    } else if (reply.fault().leaving()) {
+      end(LinkError("it is shutting down", Ending::kLeft));
+    } else if (reply.has_fault()) {
+      const wire::Fault& fault = reply.fault();
+      end(LinkError(fault.message(), fault.usage() ? Ending::kRefusal : Ending::kFault));
     } else {
-      busy_ = false;
-      ended_ = true;
-      replies_.fail(reply_.has_fault() ? reply_.fault().message()
-                                       : "the server's reply holds no steps");
+      end(LinkError("the server's reply is malformed: it holds no steps"));
     }
   }
 
   void finished(bool /*ok*/) {
     busy_ = false;
-    ended_ = true;
-    replies_.fail(ending());
+    end(LinkError("the stream ended: " + (status_.ok() ? "no reason" : status_.error_message())));
   }
 
-  std::string ending() const {
-    return "the server has gone: " +
-           (status_.ok() ? std::string("it ended the stream") : status_.error_message());
+  void end(const LinkError& error) {
+    ended_ = true;
+    replies_.fail(error);
   }
 
   std::shared_ptr<CompletionThread> thread_ = CompletionThread::shared();
-  std::unique_ptr<wire::BatchedEnv::Stub> stub_;
+  grpc::TemplatedGenericStub<wire::Request, grpc::ByteBuffer> stub_;
   grpc::ClientContext context_;
   Mailbox replies_;
 
@@ -128,21 +141,21 @@ class GrpcLink::Stream {
 
   std::mutex mutex_;  // Guards all that follows.
   std::condition_variable changed_;
-  std::unique_ptr<grpc::ClientAsyncReaderWriter<wire::Request, wire::Reply>> call_;
+  std::unique_ptr<grpc::ClientAsyncReaderWriter<wire::Request, grpc::ByteBuffer>> call_;
   wire::Request request_;
-  wire::Reply reply_;
+  grpc::ByteBuffer bytes_;
   grpc::Status status_;
-  std::optional<std::string> greeting_;
-  bool busy_ = false;
+  bool greeted_ = false;
+  bool busy_ = true;
   bool ended_ = false;
 };
 
-GrpcLink::GrpcLink(const std::string& address, int max_message_bytes)
-    : stream_(std::make_unique<Stream>(address, max_message_bytes)) {}
+GrpcLink::GrpcLink(const GrpcOptions& options, const std::string& hello)
+    : stream_(std::make_unique<Stream>(options, hello)) {}
 
 GrpcLink::~GrpcLink() = default;
 
-std::string GrpcLink::handshake(const std::string& request) { return stream_->handshake(request); }
+std::string GrpcLink::take_greeting() { return stream_->take_greeting(); }
 
 void GrpcLink::send(ConstBytes actions) { stream_->send(actions); }
 
@@ -151,7 +164,7 @@ int GrpcLink::descriptor() const { return stream_->replies().descriptor(); }
 std::optional<ConstBytes> GrpcLink::receive() { return stream_->replies().take(); }
 
 void GrpcLink::close() {
-  stream_->replies().fail("the link is closed");
+  stream_->replies().fail(LinkError("the link is closed"));
   stream_->cancel();
 }
 

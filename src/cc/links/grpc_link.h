@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -8,18 +9,28 @@
 
 namespace torchbeast {
 
+struct GrpcOptions {
+  std::string address;
+  std::map<std::string, int> channel_arguments;
+  // PEM text. TLS is on if there are authorities.
+  std::string authorities;
+  std::string key;
+  std::string certificate;
+  std::map<std::string, std::string> metadata;
+};
+
 // A link over the gRPC C++ client. All such links share one thread.
 class GrpcLink : public Link {
  public:
-  GrpcLink(const std::string& address, int max_message_bytes);
+  // Opens the stream with `hello`, a serialised Request.
+  GrpcLink(const GrpcOptions& options, const std::string& hello);
   // Cancels the stream and waits for gRPC to hand back its buffers, which
   // needs nothing from the peer.
   ~GrpcLink() override;
 
-  // Opens the stream: sends a serialised Request and returns the serialised
-  // Reply. Call it once, before anything but close(). Blocks until the reply;
-  // throws LinkError if the stream ends first, as close() makes it.
-  std::string handshake(const std::string& request);
+  // The serialised Reply to the hello. Call it once, when descriptor() is first
+  // readable, and before anything but close(). Throws LinkError if none came.
+  std::string take_greeting();
 
   void send(ConstBytes actions) override;
   int descriptor() const override;

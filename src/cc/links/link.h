@@ -1,17 +1,31 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <stdexcept>
+#include <string>
 
 #include "bytes.h"
 
 namespace torchbeast {
 
-// A group cannot go on: its env raised, its server is gone, or a reply is
-// malformed.
+// Why a group cannot go on.
+enum class Ending : uint8_t {
+  kLost,     // Its server is gone, or sent a malformed reply.
+  kFault,    // An env failed and could not be replaced.
+  kRefusal,  // A setting is wrong, so trying again cannot help.
+  kLeft,     // Its server is shutting down in good order.
+};
+
 class LinkError : public std::runtime_error {
  public:
-  using std::runtime_error::runtime_error;
+  explicit LinkError(const std::string& reason, Ending ending = Ending::kLost)
+      : std::runtime_error(reason), ending_(ending) {}
+
+  Ending ending() const { return ending_; }
+
+ private:
+  Ending ending_;
 };
 
 // Carries one group's actions out and its steps back. The first reply, the

@@ -2,24 +2,22 @@
 
 #include <utility>
 
-#include "links/link.h"
-
 namespace torchbeast {
 
 void Mailbox::put(std::string reply) {
   const std::scoped_lock lock(mutex_);
   if (failure_) return;
   if (waiting_) {
-    failure_ = "the server sent a reply that was not asked for";
+    failure_.emplace("the server sent a reply that was not asked for");
   } else {
     waiting_ = std::move(reply);
   }
   waker_.wake();
 }
 
-void Mailbox::fail(std::string reason) {
+void Mailbox::fail(const LinkError& error) {
   const std::scoped_lock lock(mutex_);
-  if (!failure_) failure_ = std::move(reason);
+  if (!failure_) failure_ = error;
   waker_.wake();
 }
 

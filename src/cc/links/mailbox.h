@@ -5,6 +5,7 @@
 #include <string>
 
 #include "bytes.h"
+#include "links/link.h"
 #include "waker.h"
 
 namespace torchbeast {
@@ -17,8 +18,8 @@ class Mailbox {
   void put(std::string reply);
 
   // Makes take() throw, once a reply that is waiting has been taken. The first
-  // reason is kept.
-  void fail(std::string reason);
+  // error is kept.
+  void fail(const LinkError& error);
 
   // The bytes are valid until take() next returns a reply. Throws LinkError.
   std::optional<ConstBytes> take();
@@ -32,7 +33,7 @@ class Mailbox {
 
   std::mutex mutex_;
   std::optional<std::string> waiting_;  // Guarded by mutex_.
-  std::optional<std::string> failure_;  // Guarded by mutex_.
+  std::optional<LinkError> failure_;    // Guarded by mutex_.
 };
 
 }  // namespace torchbeast

@@ -50,7 +50,7 @@ std::optional<ConstBytes> SharedMemoryLink::receive() {
   char kind = kSteps;
   const ssize_t count = recv(socket_.get(), &kind, 1, MSG_DONTWAIT);
   if (count < 0 && errno == EAGAIN) return std::nullopt;
-  if (count <= 0) throw LinkError("the server has gone: it exited or was killed");
+  if (count <= 0) throw LinkError("the server has gone");
 
   const auto size = load<uint64_t>(region_.data);
   const auto start = load<uint64_t>(region_.data + sizeof(uint64_t));
@@ -58,7 +58,10 @@ std::optional<ConstBytes> SharedMemoryLink::receive() {
     throw LinkError("the reply does not fit the shared memory");
   }
   const ConstBytes reply(region_.data + start, size);
-  if (kind != kSteps) throw LinkError(std::string(reply));
+  if (kind != kSteps) {
+    const bool is_known = static_cast<uint8_t>(kind) <= static_cast<uint8_t>(Ending::kLeft);
+    throw LinkError(std::string(reply), is_known ? static_cast<Ending>(kind) : Ending::kLost);
+  }
   return reply;
 }
 

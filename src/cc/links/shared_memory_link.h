@@ -17,9 +17,9 @@ namespace torchbeast {
 class SharedMemoryLink : public Link {
  public:
   static constexpr size_t kHeaderSize = 16;
-  // The server's byte says what the reply is. A fault is UTF-8 text.
+  // The server's byte says what the reply is: steps, or else an Ending, with
+  // UTF-8 text for a reply.
   static constexpr char kSteps = 0;
-  static constexpr char kFault = 1;
 
   // Duplicates both descriptors. The server must have sized `memory`.
   SharedMemoryLink(int memory, int socket);

@@ -34,32 +34,44 @@ void ActorPool::add_group(GroupOptions options) {
   if (options.initial_state.size() != size * store_->layout().state_size) {
     throw std::invalid_argument("a group needs one initial state for each env");
   }
+  // Here, bad stacks throw on the caller's thread.
+  const ReplyFormat format(size, store_->layout().observation, options.frame_stacks);
   const std::scoped_lock lock(mutex_);
-  joining_.push_back(std::move(options));
-  requests_.wake();
+  requests_.push_back(std::move(options));
+  requested_.wake();
 }
 
-void ActorPool::remove_group(std::string name) {
+void ActorPool::remove_group(int64_t id) {
   const std::scoped_lock lock(mutex_);
-  leaving_.push_back(std::move(name));
-  requests_.wake();
+  // While nothing is acting, a server that comes and goes must not pile up links.
+  const auto joining = std::find_if(requests_.begin(), requests_.end(),
+                                    [&](const GroupOptions& request) { return request.id == id; });
+  if (joining == requests_.end()) {
+    requests_.emplace_back().id = id;
+  } else if (joining->link) {
+    joining->link->close();
+    requests_.erase(joining);
+  }
+  requested_.wake();
 }
 
 void ActorPool::close() {
   store_->close();
   const std::scoped_lock lock(mutex_);
   closed_ = true;
-  requests_.wake();
+  requested_.wake();
 }
 
-size_t ActorPool::next_batch() {
+std::optional<size_t> ActorPool::next_batch(double timeout_seconds) {
   if (!shares_.empty()) throw std::logic_error("the last batch has not been answered");
-  for (bool may_block = ready_.empty(); apply_requests(); may_block = true) {
-    receive_replies(may_block);
+  const Clock::time_point start = Clock::now();
+  for (double left = ready_.empty() ? timeout_seconds : 0; apply_requests();) {
+    receive_replies(std::clamp(left, 0.0, kLongestPollSeconds));
     fill_batch();
-    if (batch_rows_ > 0) return batch_rows_;
+    left = timeout_seconds - std::chrono::duration<double>(Clock::now() - start).count();
+    if (batch_rows_ > 0 || left <= 0) return batch_rows_;
   }
-  return 0;
+  return std::nullopt;
 }
 
 void ActorPool::answer(int64_t policy_version) {
@@ -73,32 +85,40 @@ void ActorPool::answer(int64_t policy_version) {
 bool ActorPool::apply_requests() {
   std::unique_lock lock(mutex_);
   if (closed_) return false;
-  auto joining = std::exchange(joining_, {});
-  const auto leaving = std::exchange(leaving_, {});
+  auto requests = std::exchange(requests_, {});
   lock.unlock();
 
-  for (GroupOptions& options : joining) {
-    size_t num_envs = options.env_ids.size();
-    size_t largest = num_envs;
-    for (const auto& group : groups_) {
-      num_envs += group->size();
-      largest = std::max(largest, group->size());
-    }
-    store_->provide_for(num_envs, largest);
-    groups_.push_back(std::make_unique<Group>(std::move(options), *store_));
-  }
-  for (const std::string& name : leaving) {
+  for (GroupOptions& request : requests) {
     const auto found = std::find_if(groups_.begin(), groups_.end(),
-                                    [&](const auto& group) { return group->name() == name; });
+                                    [&](const auto& group) { return group->id() == request.id; });
     if (found != groups_.end()) erase(found->get());
+    if (request.link) join(std::move(request));
   }
   return true;
 }
 
-void ActorPool::receive_replies(bool may_block) {
+void ActorPool::join(GroupOptions options) {
+  const std::vector<int64_t>& env_ids = options.env_ids;
+  size_t num_envs = writers_.size();
+  for (const int64_t env_id : env_ids) num_envs += 1 - writers_.count(env_id);
+  size_t largest = env_ids.size();
+  for (const auto& group : groups_) largest = std::max(largest, group->size());
+  store_->provide_for(num_envs, largest);
+
+  const size_t state_size = store_->layout().state_size;
+  std::vector<ColumnWriter*> writers;
+  for (const int64_t env_id : env_ids) {
+    const ConstBytes state =
+        ConstBytes(options.initial_state).substr(writers.size() * state_size, state_size);
+    writers.push_back(&writers_.try_emplace(env_id, *store_, env_id, state).first->second);
+  }
+  groups_.push_back(
+      std::make_unique<Group>(std::move(options), store_->layout(), std::move(writers), notices_));
+}
+
+void ActorPool::receive_replies(double seconds) {
   std::vector<Group*> awaited;
   std::vector<pollfd> waits;
-  double seconds = may_block ? kLongestPollSeconds : 0;
   Clock::time_point now = Clock::now();
   for (const auto& group : groups_) {
     if (!group->awaits_reply()) continue;
@@ -106,14 +126,14 @@ void ActorPool::receive_replies(bool may_block) {
     waits.push_back({group->descriptor(), POLLIN, 0});
     seconds = std::clamp(group->seconds_left(now), 0.0, seconds);
   }
-  waits.push_back({requests_.descriptor(), POLLIN, 0});
+  waits.push_back({requested_.descriptor(), POLLIN, 0});
   waits.push_back({store_->room().descriptor(), POLLIN, 0});
 
   const int milliseconds = static_cast<int>(std::ceil(seconds * 1000));
   if (poll(waits.data(), waits.size(), milliseconds) < 0 && errno != EINTR) {
     throw std::system_error(errno, std::generic_category(), "poll");
   }
-  if (waits[awaited.size()].revents != 0) requests_.clear();
+  if (waits[awaited.size()].revents != 0) requested_.clear();
   if (waits.back().revents != 0) store_->room().clear();
 
   now = Clock::now();
@@ -123,9 +143,8 @@ void ActorPool::receive_replies(bool may_block) {
     try {
       if (group->receive(now)) ready_.push_back(group);
     } catch (const LinkError& error) {
-      const std::string message = group->name() + ": " + error.what();
+      notices_.post({Notice::Kind::kEnded, group->id(), error.what(), error.ending()});
       erase(group);
-      throw LinkError(message);
     }
   }
 }

@@ -4,11 +4,13 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
-#include <string>
+#include <optional>
+#include <unordered_map>
 #include <vector>
 
 #include "pool/column_writer.h"
 #include "pool/group.h"
+#include "pool/notices.h"
 #include "pool/rollout_store.h"
 #include "waker.h"
 
@@ -25,16 +27,19 @@ class ActorPool {
   // not depend on their speeds.
   ActorPool(std::shared_ptr<RolloutStore> store, BatchArrays batch, bool lockstep = false);
 
-  // Both take effect in next_batch(). A group that leaves has its link closed
-  // and loses its unfinished columns.
+  // Both take effect in next_batch(), in order. A group that leaves has its link
+  // closed. Its envs' unfinished columns wait for the next group that has those
+  // envs, and go on with an invalid step.
   void add_group(GroupOptions options);
-  void remove_group(std::string name);
+  void remove_group(int64_t id);
+
+  // A group that fails leaves the pool by itself, and says so here.
+  Notices& notices() { return notices_; }
 
   // Writes the rows of every group that is ready into the batch arrays, and
   // returns how many. Blocks until a group has replied and the store has room
-  // for it. Returns 0 after close(). Throws LinkError, which names the group, if
-  // one fails or passes its timeout; that group has then left the pool.
-  size_t next_batch();
+  // for it. Returns 0 after `timeout_seconds`, and nothing after close().
+  std::optional<size_t> next_batch(double timeout_seconds);
 
   // Takes the agent's answers to the last batch.
   void answer(int64_t policy_version);
@@ -49,24 +54,26 @@ class ActorPool {
   };
 
   bool apply_requests();  // False once closed.
-  void receive_replies(bool may_block);
+  void join(GroupOptions options);
+  void receive_replies(double seconds);
   void fill_batch();
   void erase(const Group* group);
 
   const std::shared_ptr<RolloutStore> store_;
   const BatchArrays batch_;
   const bool lockstep_;
-  Waker requests_;
+  Waker requested_;
+  Notices notices_;
 
   // Used only by the acting thread.
+  std::unordered_map<int64_t, ColumnWriter> writers_;  // By env id.
   std::vector<std::unique_ptr<Group>> groups_;
   std::vector<Group*> ready_;  // Oldest first, so that none starves.
   std::vector<Share> shares_;
   size_t batch_rows_ = 0;
 
-  std::mutex mutex_;  // Guards all that follows.
-  std::vector<GroupOptions> joining_;
-  std::vector<std::string> leaving_;
+  std::mutex mutex_;                    // Guards all that follows.
+  std::vector<GroupOptions> requests_;  // One with no link leaves.
   bool closed_ = false;
 };
 

@@ -41,6 +41,9 @@ class ColumnWriter {
   // If not, the next row must be a `first` row.
   bool in_episode() const { return in_episode_; }
 
+  // The episode was cut, so the step into the next row is invalid.
+  void cut_episode() { in_episode_ = false; }
+
   // Whether the next row is row T. If so, room must be reserved in the store.
   bool next_row_finishes() const { return row_ == store_.unroll_length(); }
 

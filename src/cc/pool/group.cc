@@ -2,19 +2,20 @@
 
 #include <algorithm>
 #include <cstring>
-#include <sstream>
 #include <utility>
 
 namespace torchbeast {
 
-Group::Group(GroupOptions options, RolloutStore& store)
-    : options_(std::move(options)), layout_(store.layout()) {
-  const ConstBytes states = options_.initial_state;
-  writers_.reserve(options_.env_ids.size());
-  for (const int64_t env_id : options_.env_ids) {
-    const size_t start = writers_.size() * layout_.state_size;
-    writers_.emplace_back(store, env_id, states.substr(start, layout_.state_size));
-  }
+Group::Group(GroupOptions options, const RowLayout& layout, std::vector<ColumnWriter*> writers,
+             Notices& notices)
+    : options_(std::move(options)),
+      layout_(layout),
+      writers_(std::move(writers)),
+      notices_(notices),
+      format_(size(), layout.observation, options_.frame_stacks),
+      history_(format_),
+      built_at_(size()) {
+  for (ColumnWriter* writer : writers_) writer->cut_episode();
   for (const Field& field : layout_.action) actions_.append(padded(size() * field.size), '\0');
 }
 
@@ -24,24 +25,39 @@ double Group::seconds_left(Clock::time_point now) const {
 
 bool Group::receive(Clock::time_point now) {
   if (const auto bytes = options_.link->receive()) {
-    reply_.decode(*bytes, size(), layout_.observation);
+    reply_.decode(*bytes, format_);
     check_resets();
+    history_.complete(reply_);
+    report_reply();
     stage_ = Stage::kAllEnvs;
     return true;
   }
   if (seconds_left(now) <= 0) {
-    std::ostringstream message;
-    message << "no reply within " << options_.timeout_seconds
-            << " s; raise --step_timeout if the env is this slow";
-    throw LinkError(message.str());
+    is_overdue_ = true;
+    sent_at_ = now;
+    post(Notice::Kind::kOverdue);
   }
   return false;
+}
+
+void Group::post(Notice::Kind kind) { notices_.post({kind, id(), ""}); }
+
+void Group::report_reply() {
+  if (std::exchange(is_overdue_, false)) post(Notice::Kind::kAnswered);
+  if (++steps_ == kStepsOfProgress) post(Notice::Kind::kProgressed);
+  for (size_t position = 0; position < reply_.reasons.size(); ++position) {
+    const uint32_t env = reply_.replacements.envs[position];
+    Notice notice{Notice::Kind::kReplaced, id(), std::string(reply_.reasons[position])};
+    notice.env_id = options_.env_ids[env];
+    notice.had_progressed = steps_ - std::exchange(built_at_[env], steps_) > kStepsOfProgress;
+    notices_.post(std::move(notice));
+  }
 }
 
 void Group::check_resets() const {
   const auto& finals = reply_.final_observations.envs;
   for (size_t env = 0; env < size(); ++env) {
-    if (writers_[env].in_episode()) continue;
+    if (writers_[env]->in_episode()) continue;
     if (reply_.first[env] == 0 || std::binary_search(finals.begin(), finals.end(), env)) {
       throw LinkError("env " + std::to_string(options_.env_ids[env]) + " went on without a reset");
     }
@@ -59,7 +75,7 @@ size_t Group::env_of_row(size_t row) const {
 size_t Group::finishing_rows() const {
   size_t count = 0;
   for (size_t row = 0; row < waiting_rows(); ++row) {
-    if (writers_[env_of_row(row)].next_row_finishes()) ++count;
+    if (writers_[env_of_row(row)]->next_row_finishes()) ++count;
   }
   return count;
 }
@@ -70,7 +86,7 @@ void Group::begin_rows(const BatchArrays& batch, size_t start) {
     for (size_t row = 0; row < finals.envs.size(); ++row) {
       Arrival reset{reply_.observation.data(), finals.envs[row]};
       reset.first = true;
-      writers_[finals.envs[row]].begin_row(reset, batch, start + row);
+      writers_[finals.envs[row]]->begin_row(reset, batch, start + row);
     }
     return;
   }
@@ -86,16 +102,16 @@ void Group::begin_rows(const BatchArrays& batch, size_t start) {
     } else {
       arrival.first = reply_.first[env] != 0;
     }
-    writers_[env].begin_row(arrival, batch, start + env);
+    writers_[env]->begin_row(arrival, batch, start + env);
   }
   for (size_t position = 0; position < reply_.episodes.envs.size(); ++position) {
-    writers_[reply_.episodes.envs[position]].add_episode(reply_.episode(position));
+    writers_[reply_.episodes.envs[position]]->add_episode(reply_.episode(position));
   }
 }
 
 void Group::end_rows(const BatchArrays& batch, size_t start, int64_t policy_version) {
   for (size_t row = 0; row < waiting_rows(); ++row) {
-    writers_[env_of_row(row)].end_row(batch, start + row, policy_version);
+    writers_[env_of_row(row)]->end_row(batch, start + row, policy_version);
   }
   if (stage_ == Stage::kAllEnvs && !reply_.final_observations.envs.empty()) {
     stage_ = Stage::kResetsAfterFinals;
@@ -108,7 +124,7 @@ void Group::send_actions() {
   char* array = actions_.data();
   for (const auto [offset, value_size] : layout_.action) {
     for (size_t env = 0; env < size(); ++env) {
-      std::memcpy(array + (env * value_size), writers_[env].last_row() + offset, value_size);
+      std::memcpy(array + (env * value_size), writers_[env]->last_row() + offset, value_size);
     }
     array += padded(size() * value_size);
   }

@@ -9,6 +9,8 @@
 
 #include "links/link.h"
 #include "pool/column_writer.h"
+#include "pool/frame_history.h"
+#include "pool/notices.h"
 #include "pool/rollout_store.h"
 #include "pool/wire.h"
 
@@ -17,12 +19,12 @@ namespace torchbeast {
 using Clock = std::chrono::steady_clock;
 
 struct GroupOptions {
-  std::string name;  // For errors, and for leaving the pool.
+  int64_t id = 0;  // For notices, and for leaving the pool.
   std::shared_ptr<Link> link;
   std::vector<int64_t> env_ids;
-  std::string initial_state;  // One packed state for each env.
-  // How long a reply may take; infinite for a link that close() alone ends.
-  double timeout_seconds = 0;
+  std::string initial_state;   // One packed state for each env.
+  double timeout_seconds = 0;  // After which a reply is overdue. May be infinite.
+  std::vector<FrameStack> frame_stacks;
 };
 
 // The envs behind one link, on their way round: reply, batch, actions, reply.
@@ -30,19 +32,21 @@ struct GroupOptions {
 // final row before the reset. For one thread; never blocks.
 class Group {
  public:
-  Group(GroupOptions options, RolloutStore& store);
+  // `writers`, one for each env, must outlive the group.
+  Group(GroupOptions options, const RowLayout& layout, std::vector<ColumnWriter*> writers,
+        Notices& notices);
   Group(const Group&) = delete;
   Group& operator=(const Group&) = delete;
   ~Group() { options_.link->close(); }
 
-  const std::string& name() const { return options_.name; }
+  int64_t id() const { return options_.id; }
   size_t size() const { return writers_.size(); }
   int descriptor() const { return options_.link->descriptor(); }
 
   bool awaits_reply() const { return stage_ == Stage::kAwaitingReply; }
   // Until the awaited reply is overdue; negative once it is.
   double seconds_left(Clock::time_point now) const;
-  // Takes the reply if it has come. Throws LinkError if it is bad or overdue.
+  // Takes the reply if it has come. Throws LinkError if it is bad, or none will.
   bool receive(Clock::time_point now);
 
   // The rows that wait for a batch, and how many of them finish a column.
@@ -58,16 +62,24 @@ class Group {
   enum class Stage : uint8_t { kAwaitingReply, kAllEnvs, kResetsAfterFinals };
 
   void check_resets() const;
+  void post(Notice::Kind kind);
+  void report_reply();
   size_t env_of_row(size_t row) const;
   void send_actions();
 
   GroupOptions options_;
   const RowLayout& layout_;
-  std::vector<ColumnWriter> writers_;
+  std::vector<ColumnWriter*> writers_;
+  Notices& notices_;
+  ReplyFormat format_;
+  FrameHistory history_;
   StepsReply reply_;
   std::string actions_;
   Stage stage_ = Stage::kAwaitingReply;
   Clock::time_point sent_at_ = Clock::now();
+  bool is_overdue_ = false;
+  int64_t steps_ = -1;             // The first reply is the reset.
+  std::vector<int64_t> built_at_;  // Each env's, in steps.
 };
 
 }  // namespace torchbeast

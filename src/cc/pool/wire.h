@@ -13,7 +13,32 @@ namespace torchbeast {
 // Every array on the wire is padded to a multiple of eight bytes.
 constexpr size_t padded(size_t size) { return (size + 7) / 8 * 8; }
 
-enum class EventKind : uint8_t { kEpisodes = 1, kFinalObservations = 2 };
+enum class EventKind : uint8_t {
+  kEpisodes = 1,
+  kFinalObservations = 2,
+  kOlderFrames = 3,
+  kReplacements = 4,
+};
+
+// A leaf of the observation, seen as bytes [outer, depth, inner], whose `depth`
+// frames move up by one at most steps. Replies carry only the newest.
+struct FrameStack {
+  size_t leaf = 0;
+  size_t outer = 0;
+  size_t depth = 0;
+  size_t inner = 0;
+};
+
+// What the handshake settled about a group's replies.
+struct ReplyFormat {
+  // Throws std::invalid_argument unless `stacks` are in order and fit their leaves.
+  ReplyFormat(size_t group_size, Fields leaves, std::vector<FrameStack> stacks = {});
+
+  size_t num_envs;
+  Fields observation;
+  Fields in_block;  // The same, with one frame of each stack.
+  std::vector<FrameStack> frame_stacks;
+};
 
 struct Episode {
   double total_reward = 0;
@@ -29,7 +54,7 @@ struct StepsReply {
   };
 
   // Throws LinkError unless `bytes` is a whole, well-formed reply.
-  void decode(ConstBytes bytes, size_t num_envs, const Fields& observation_fields);
+  void decode(ConstBytes bytes, const ReplyFormat& format);
 
   Episode episode(size_t position) const;
 
@@ -40,6 +65,9 @@ struct StepsReply {
   std::vector<const char*> observation;
   Event episodes;
   Event final_observations;
+  std::vector<Event> older_frames;  // One for each stack.
+  Event replacements;
+  std::vector<ConstBytes> reasons;  // One for each replacement.
 };
 
 }  // namespace torchbeast

@@ -1,0 +1,1 @@
+"""Faults by the hundred in one run. scripts/drill starts it."""

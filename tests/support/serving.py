@@ -1,0 +1,15 @@
+"""Servers in the test's own process."""
+
+import contextlib
+
+from torchbeast.envs.factory import EnvFactory
+from torchbeast.envs.server import EnvServer
+
+
+@contextlib.contextmanager
+def serving(env, server_class=EnvServer, address="127.0.0.1:0", **options):
+    server = server_class(EnvFactory(env), address, **options)
+    try:
+        yield server.address
+    finally:
+        server.stop()

@@ -1,0 +1,120 @@
+"""Channels to a server, and the questions that a learner asks outside a group's stream."""
+
+import asyncio
+import contextlib
+import re
+import sys
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import grpc
+
+from torchbeast._core import Ending
+from torchbeast.acting.event_loop import LoopThread
+from torchbeast.acting.trouble import Trouble
+from torchbeast.config import Config
+from torchbeast.envs import batched_env_pb2 as wire
+from torchbeast.envs import batched_env_pb2_grpc as service
+from torchbeast.envs import protocol
+from torchbeast.envs.access import Access, read_access
+from torchbeast.envs.addresses import list_servers
+from torchbeast.errors import UsageError
+from torchbeast.journal import printable
+
+ANSWER_SECONDS = 5.0
+_PATIENT_SECONDS = 3.0
+# How gRPC words the TLS failures that a client can see.
+_TLS_FAILURE = re.compile(r"(?i)certificate|WRONG_VERSION_NUMBER|peer name|hostname verification")
+
+
+class Dialer(NamedTuple):
+    access: Access = Access()
+    keepalive: float | None = None
+
+    @staticmethod
+    def for_remote_servers(config: Config) -> "Dialer":
+        return Dialer(read_access(config, is_server=False), config.keepalive)
+
+    @property
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        return tuple(self.access.metadata.items())
+
+    def channel(self, address: str) -> grpc.aio.Channel:
+        options, access = list(protocol.client_options(self.keepalive).items()), self.access
+        if not access.authorities:
+            return grpc.aio.insecure_channel(address, options)
+        credentials = grpc.ssl_channel_credentials(
+            access.authorities, access.key or None, access.certificate or None
+        )
+        return grpc.aio.secure_channel(address, credentials, options)
+
+    async def describe(self, address: str, seconds: float = ANSWER_SECONDS) -> wire.Description:
+        """Raises Trouble if the server does not answer, or will not."""
+        async with self.channel(address) as channel:
+            ask = service.BatchedEnvStub(channel).Describe
+            try:
+                answer = await ask(wire.DescribeRequest(), timeout=seconds, metadata=self.metadata)
+            except grpc.aio.AioRpcError as error:
+                raise _trouble_of(error) from None
+        # grpc.aio gives None for bytes that do not parse.
+        return answer or wire.Description()
+
+    async def inspect(self, address: str, group: str, seconds: float) -> wire.Activity | None:
+        """None if the server does not say."""
+        async with self.channel(address) as channel:
+            ask, request = service.BatchedEnvStub(channel).Inspect, wire.InspectRequest(group=group)
+            with contextlib.suppress(grpc.aio.AioRpcError):
+                return await ask(request, timeout=seconds, metadata=self.metadata)
+        return None
+
+
+def ask_env_names(config: Config) -> dict[str, str]:
+    """Waits until one of --env_servers answers. Returns what each that does is serving."""
+    if not config.env_servers:
+        return {}
+    dialer = Dialer.for_remote_servers(config)
+    with contextlib.closing(LoopThread()) as loop:
+        return loop.run(_wait_for_names(dialer, config.env_servers, config.connect_timeout))
+
+
+async def _wait_for_names(dialer: Dialer, entries: Sequence[str], timeout: float) -> dict[str, str]:
+    start, has_told = time.monotonic(), False
+    troubles: dict[str, Trouble] = {}
+    while (left := start + timeout - time.monotonic()) > 0:
+        addresses = list_servers(entries)
+        asked = (dialer.describe(address, min(left, ANSWER_SECONDS)) for address in addresses)
+        answers = await asyncio.gather(*asked, return_exceptions=True)
+        pairs = list(zip(addresses, answers, strict=True))
+        if names := {at: printable(it.env) for at, it in pairs if isinstance(it, wire.Description)}:
+            return names
+        # The last round is cut short, so it says the least.
+        if left > 1 or not troubles:
+            troubles = {at: it for at, it in pairs if isinstance(it, Trouble)}
+        if troubles and all(trouble.is_final for trouble in troubles.values()):
+            address, trouble = next(iter(troubles.items()))
+            raise UsageError(f"Cannot use the server at {address}: {trouble.text}")
+        if not has_told and _PATIENT_SECONDS < time.monotonic() - start < timeout:
+            has_told = True
+            print(f"Waiting up to {timeout:g} s for {', '.join(entries)}.", file=sys.stderr)
+        await asyncio.sleep(0.2)
+    if not troubles:
+        raise UsageError(f"{entries[0]} listed no server within {timeout:g} s. Add one to it.")
+    address, trouble = next(iter(troubles.items()))
+    raise UsageError(
+        f"No env server answered at {', '.join(entries)} within {timeout:g} s ({trouble.text}). "
+        f"Start one with `polybeast_env --address {address}`, or fix --env_servers, "
+        "--connect_timeout or, if it uses TLS, --tls_ca and --tls_cert."
+    )
+
+
+def _trouble_of(error: grpc.aio.AioRpcError) -> Trouble:
+    details = printable(" ".join((error.details() or error.code().name).split()))
+    if error.code() is grpc.StatusCode.UNAUTHENTICATED:
+        return Trouble(details, Ending.REFUSAL)
+    if error.code() is grpc.StatusCode.UNIMPLEMENTED:
+        return Trouble("it is a gRPC server, but no env server. Fix its address.", Ending.REFUSAL)
+    cause = details.rpartition("last error: ")[2]
+    if _TLS_FAILURE.search(details):
+        return Trouble(f"TLS failed ({cause}). Check --tls_ca and --tls_cert.", Ending.REFUSAL)
+    return Trouble(cause)

@@ -1,0 +1,64 @@
+"""Where groups enter and leave the pool, which is built later than the first of them."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from torchbeast import _core
+from torchbeast.envs.frame_stacks import Stack
+
+
+class Seat(NamedTuple):
+    env_ids: range
+    link: _core.Link
+    frame_stacks: list[Stack]
+    step_timeout: float
+    hear: Callable[[_core.Notice], None]
+
+
+class Gate:
+    """It lives on the fleet's event loop."""
+
+    def __init__(self) -> None:
+        self._pool: _core.ActorPool | None = None
+        self._seats: dict[int, Seat] = {}
+        self._ids = itertools.count()
+
+    async def attach(self, pool: _core.ActorPool, initial_state: Callable[[int], bytes]) -> None:
+        self._pool, self._initial_state = pool, initial_state
+        asyncio.get_running_loop().add_reader(pool.notice_descriptor(), self._pass_on_notices)
+        # In this order, a --deterministic batch does not depend on which group started first.
+        for group in sorted(self._seats, key=lambda group: self._seats[group].env_ids.start):
+            self._add(group)
+
+    async def detach(self) -> None:
+        if self._pool:
+            self._pass_on_notices()
+            asyncio.get_running_loop().remove_reader(self._pool.notice_descriptor())
+            self._pool = None
+            del self._initial_state
+
+    @contextlib.contextmanager
+    def admit(self, seat: Seat) -> Iterator[None]:
+        self._seats[group := next(self._ids)] = seat
+        try:
+            self._add(group)
+            yield
+        finally:
+            del self._seats[group]
+            if self._pool:
+                self._pool.remove_group(group)
+
+    def _add(self, group: int) -> None:
+        if self._pool:
+            env_ids, link, frame_stacks, timeout, _ = self._seats[group]
+            state = self._initial_state(len(env_ids))
+            self._pool.add_group(group, link, env_ids, state, timeout, frame_stacks)
+
+    def _pass_on_notices(self) -> None:
+        assert self._pool
+        for notice in self._pool.take_notices():
+            if seat := self._seats.get(notice.group):
+                seat.hear(notice)

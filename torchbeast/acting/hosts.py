@@ -1,0 +1,115 @@
+"""The three places where groups can run: a remote server, a local one, and this process."""
+
+import asyncio
+import contextlib
+
+from torchbeast.acting.connections import (
+    Connection,
+    InProcessConnection,
+    SharedMemoryConnection,
+    grpc_connection_class,
+)
+from torchbeast.acting.dialing import Dialer
+from torchbeast.envs import batched_env_pb2 as wire
+from torchbeast.envs.child_server import Service
+from torchbeast.envs.factory import EnvFactory
+from torchbeast.envs.server_process import ServerProcess
+
+# The time that a hung server's other groups have to close before it is killed.
+_HUNG_SECONDS = 2.0
+
+
+class Host:
+    """Each attempt calls `reach`, then `connect` for each group, and last of all `leave`."""
+
+    name: str
+    link_kind: str
+    is_remote = False
+    has_deadlines = True
+
+    async def reach(self, num_groups: int) -> None:
+        pass
+
+    def connect(self, slot: int) -> Connection:
+        raise NotImplementedError
+
+    async def inspect(self, group: str, seconds: float) -> wire.Activity | None:
+        return None
+
+    async def wait_for_death(self) -> str:
+        """Returns how the server died, or never if there is no way to know."""
+        return await asyncio.Future()
+
+    async def explain_loss(self) -> str | None:
+        return None
+
+    async def leave(self, is_hung: bool) -> None:
+        pass
+
+
+class RemoteHost(Host):
+    is_remote = True
+
+    def __init__(self, address: str, dialer: Dialer) -> None:
+        self._address, self._dialer = address, dialer
+        self._connection_class = grpc_connection_class()
+        self.name, self.link_kind = f"server {address}", self._connection_class.kind
+
+    async def reach(self, num_groups: int) -> None:
+        await self._dialer.describe(self._address)
+
+    def connect(self, slot: int) -> Connection:
+        return self._connection_class(self._dialer, self._address)
+
+    async def inspect(self, group: str, seconds: float) -> wire.Activity | None:
+        return await self._dialer.inspect(self._address, group, seconds)
+
+
+class LocalHost(Host):
+    """A new process for each attempt."""
+
+    name = "a local server"
+    _process: ServerProcess
+
+    def __init__(self, pickled_factory: bytes, shares_memory: bool) -> None:
+        self._service = Service(pickled_factory)
+        self._grpc_class = None if shares_memory else grpc_connection_class()
+        self.link_kind = (self._grpc_class or SharedMemoryConnection).kind
+
+    async def reach(self, num_groups: int) -> None:
+        self._process = ServerProcess(self._service, None, 0 if self._grpc_class else num_groups)
+        self.name = f"local server {self._process.pid}"
+        await self._process.wait_until_listening()
+
+    def connect(self, slot: int) -> Connection:
+        if self._grpc_class:
+            return self._grpc_class(Dialer(), self._process.address)
+        return SharedMemoryConnection(self._process.address, slot, *self._process.slots[slot])
+
+    async def inspect(self, group: str, seconds: float) -> wire.Activity | None:
+        return await Dialer().inspect(self._process.address, group, seconds)
+
+    async def wait_for_death(self) -> str:
+        # A link would not show it if a fork of the server holds its socket.
+        return await self._process.wait_for_exit()
+
+    async def explain_loss(self) -> str | None:
+        with contextlib.suppress(TimeoutError, AttributeError):
+            return await asyncio.wait_for(self._process.wait_for_exit(0.005), 0.5)
+        return None
+
+    async def leave(self, is_hung: bool) -> None:
+        if process := vars(self).pop("_process", None):
+            await process.close(_HUNG_SECONDS if is_hung else None)
+
+
+class ThisProcess(Host):
+    name = "the envs in this process"
+    link_kind = InProcessConnection.kind
+    has_deadlines = False  # Someone may be sitting in a debugger.
+
+    def __init__(self, factory: EnvFactory) -> None:
+        self._factory = factory
+
+    def connect(self, slot: int) -> Connection:
+        return InProcessConnection(self._factory)

@@ -1,0 +1,57 @@
+"""The servers that a learner should be using."""
+
+import logging
+
+from torchbeast.acting.dialing import Dialer
+from torchbeast.acting.hosts import Host, LocalHost, RemoteHost, ThisProcess
+from torchbeast.config import Config
+from torchbeast.envs.addresses import list_servers
+from torchbeast.envs.factory import EnvFactory
+from torchbeast.envs.server_process import pickle_factory
+from torchbeast.errors import UsageError
+from torchbeast.journal import Journal
+
+_MAX_DEFAULT_SERVERS = 16
+
+
+class Roster:
+    def __init__(self, config: Config, factory: EnvFactory, cores: int) -> None:
+        self._config, self._factory = config, factory
+        self.has_file = any(entry.startswith("@") for entry in config.env_servers)
+        if config.env_servers:
+            self._dialer = Dialer.for_remote_servers(config)
+            self.names = list_servers(config.env_servers)
+        elif config.num_servers == 0:
+            self.names = [""]
+        else:
+            self._pickled_factory = pickle_factory(factory)
+            count = config.num_servers or min(cores, _MAX_DEFAULT_SERVERS)
+            self.names = list(map(str, range(count)))
+        self._last_reading: list[str] | str = self.names
+        self._told = ""
+
+    def host(self, name: str) -> Host:
+        if self._config.env_servers:
+            return RemoteHost(name, self._dialer)
+        if self._config.num_servers == 0:
+            return ThisProcess(self._factory)
+        return LocalHost(self._pickled_factory, self._config.transport == "auto")
+
+    def reread(self, journal: Journal) -> bool:
+        """Returns whether `names` changed. A file may be half saved, so it is read twice."""
+        reading: list[str] | str
+        try:
+            reading = list_servers(self._config.env_servers)
+        except UsageError as error:
+            reading = str(error)
+        is_steady, self._last_reading = reading == self._last_reading, reading
+        if not is_steady:
+            return False
+        if isinstance(reading, str):
+            if reading != self._told:
+                journal.say(logging.WARNING, f"{reading} Until then, the servers stay as they are.")
+            self._told = reading
+            return False
+        has_changed = set(reading) != set(self.names)
+        self.names, self._told = reading, ""
+        return has_changed
