@@ -13,6 +13,7 @@ import psutil
 
 from benchmarks.ceiling import Ceiling, measure_ceiling
 from benchmarks.runs import SOLVED_RETURN, measure_rate, measure_soak, measure_solve
+from benchmarks.scale import ENVS_PER_STREAM, STREAMS, measure_scale
 from benchmarks.sync import NETWORKS, measure_sync
 from benchmarks.workloads import WORKLOADS
 
@@ -23,7 +24,7 @@ SOAK_STEPS = 50_000
 
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
-    defaults = [*WORKLOADS, "solve", "sync"]
+    defaults = [*WORKLOADS, "solve", "sync", "scale"]
     parser.add_argument("names", nargs="*", help=f"{', '.join(defaults)} (the default), or soak")
     parser.add_argument("--seconds", type=float, default=15, help="of each measurement [15]")
     parser.add_argument("--repeats", type=int, default=3, help="of each side, in turn [3]")
@@ -45,6 +46,8 @@ def main() -> None:
             line = report_solve(flags.seeds)
         elif name == "sync":
             line = "".join(report_sync(net, flags.seconds, flags.repeats) for net in NETWORKS)
+        elif name == "scale":
+            line = report_scale(flags.seconds, flags.repeats)
         elif name == "soak":
             line = report_soak(flags.soak_env)
         elif flags.deterministic:
@@ -112,6 +115,20 @@ def report_sync(network: str, seconds: float, repeats: int) -> str:
         f"DistributedDataParallel {statistics.median(ddp) * 1e6:,.0f} µs: a ratio of "
         f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
     )
+
+
+def report_scale(seconds: float, repeats: int) -> str:
+    pairs = [[in_fresh_process(measure_scale, n, seconds) for n in STREAMS] for _ in range(repeats)]
+    lines = ""
+    for streams, costs in zip(STREAMS, zip(*pairs, strict=True), strict=True):
+        cpu, wall, threads = map(statistics.median, zip(*costs, strict=True))
+        lines += (
+            f"\n  {streams} streams, {streams * ENVS_PER_STREAM:,} envs: {cpu * 1e6:.1f} µs of the "
+            f"learner's CPU a step, {1 / wall:,.0f} steps/s, {threads:.0f} threads"
+        )
+    ratios = [large.cpu / small.cpu for small, large in pairs]
+    spread = f"({min(ratios):.2f} to {max(ratios):.2f})"
+    return f"a ratio of {statistics.median(ratios):.2f} {spread}{lines}"
 
 
 def report_soak(env: str) -> str:

@@ -180,8 +180,12 @@ def test_a_second_server_on_a_port_exits(num_servers):
 @pytest.mark.slow
 def test_streams_outlast_a_pause_of_the_learner(tmp_path):
     flags = ["--keepalive", 1, "--num_actors", 4, "--total_steps", 10**9, "--savedir", tmp_path]
+    flags += ["--batch_size", 2, "--unroll_length", 5]
+    slowly = ["--env_kwargs", '{"delay": 0.005}']
     with contextlib.ExitStack() as stack:
-        address, _ = stack.enter_context(env_server("--env", "support.envs:Counter", *flags[:2]))
+        address, _ = stack.enter_context(
+            env_server("--env", "support.envs:Counter", *slowly, *flags[:2])
+        )
         learners = {}
         for native in ("AUTO", "OFF"):
             options = {"env": os.environ | {"TORCHBEAST_NATIVE_GRPC": native}}
@@ -190,17 +194,20 @@ def test_streams_outlast_a_pause_of_the_learner(tmp_path):
             )
             wait_until(lambda n=native: (tmp_path / n / "logs.csv").exists())
         # One more learner's loop stands still while its gRPC goes on pinging.
-        config = torchbeast.Config(env_servers=address, keepalive=1, savedir=tmp_path, num_actors=4)
+        config = torchbeast.Config(
+            env_servers=address, keepalive=1, savedir=tmp_path, num_actors=4, batch_size=2
+        )
         with torchbeast.Learner(config=config) as pinging:
             rollouts = take(pinging, 1)
             for process in learners.values():
                 process.send_signal(signal.SIGSTOP)
             time.sleep(15)
+            for process in learners.values():
+                process.send_signal(signal.SIGCONT)
             assert_exact(rollouts + take(pinging, 10))
         assert pinging.metrics["server_faults"] == 0
-        for run_dir, process in learners.items():
+        for run_dir in learners:
             rows = len(read_log(run_dir))
-            process.send_signal(signal.SIGCONT)
             wait_until(lambda at=run_dir, n=rows: len(read_log(at)) > n + 10)
             assert read_log(run_dir)[-1]["server_faults"] == "0"
 

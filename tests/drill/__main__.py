@@ -122,7 +122,7 @@ def report(ledger, folder, times, usage):
         env, life = map(int, tally.name.split("-"))
         if life != ledger.lives[env][-1]:
             missing.append(int.from_bytes(tally.read_bytes()) - ledger.steps[env, life])
-    print(f"Steps of an env that the loss never saw: {min(missing)} to {max(missing)} a fault")
+    print(f"Steps that the loss never saw: {min(missing)} to {max(missing)} a fault")
     assert set(missing) <= {0, 1}
 
     quarter = max(1, len(usage) // 4)
@@ -130,9 +130,8 @@ def report(ledger, folder, times, usage):
         [*map(statistics.median, zip(*part, strict=True))]
         for part in (usage[:quarter], usage[-quarter:])
     )
-    print(
-        f"Descriptors {early[0]:.0f}, then {late[0]:.0f}. RSS {early[1]:.0f} MB, then {late[1]:.0f}."
-    )
+    print(f"Descriptors {early[0]:.0f}, then {late[0]:.0f}.")
+    print(f"RSS {early[1]:.0f} MB, then {late[1]:.0f}.")
     assert late[0] <= early[0] + 4
     assert late[1] <= early[1] * 1.05
 

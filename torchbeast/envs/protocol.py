@@ -20,7 +20,7 @@ MAX_GROUPS_PER_SERVER = 1024
 MAX_INFO_KEYS = 256
 
 # A peer that leaves a ping unanswered for this long is gone.
-PING_TIMEOUT_SECONDS = 20
+PING_TIMEOUT_SECONDS = 30
 
 # The optional features.
 EPISODIC_LIFE = "episodic_life"
