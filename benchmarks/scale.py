@@ -32,7 +32,7 @@ def measure_scale(streams: int, seconds: float) -> Cost:
         try:
             assert servers.stdout
             config = torchbeast.Config(
-                env_servers=[servers.stdout.readline().split()[-1] for _ in range(_SERVERS)],
+                env_servers=tuple(servers.stdout.readline().split()[-1] for _ in range(_SERVERS)),
                 groups_per_server=streams // _SERVERS,
                 num_actors=streams * ENVS_PER_STREAM,
                 batch_size=_BATCH_SIZE,

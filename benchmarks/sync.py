@@ -56,7 +56,7 @@ class _Counts:
     """As many as a run sends. DistributedDataParallel sends none."""
 
     def local(self) -> list[int]:
-        return [1] * 6
+        return [1] * 9
 
     def settle(self, totals: list[int]) -> None:
         pass

@@ -88,7 +88,7 @@ def test_a_learner_with_the_right_files_gets_envs(make_learner, link, files, ser
         assert_exact(take(run, 5))
     assert f"link {link}." in (run.run_dir / "out.log").read_text()
     secrets = [SECRET.encode(), b"PRIVATE KEY"]
-    assert not any(s in path.read_bytes() for path in run.run_dir.iterdir() for s in secrets)
+    assert not any(s in path.read_bytes() for path in run.run_dir.rglob("*.*") for s in secrets)
 
 
 WRONG = [

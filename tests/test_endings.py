@@ -68,7 +68,7 @@ def test_an_env_that_hangs_in_close_is_left_with_its_subprocess(make_learner, tm
 
     with make_learner(stubborn, num_servers=1, num_actors=1):
         helper = psutil.Process(int((tmp_path / "helper").read_text()))
-    assert "did not close within 20 s" in capfd.readouterr().err
+    assert "still busy after 20 s" in capfd.readouterr().err
     wait_until(lambda: not helper.is_running() or helper.status() == psutil.STATUS_ZOMBIE)
 
 
@@ -175,7 +175,36 @@ def test_training_goes_on_through_a_full_disk(make_learner, capsys):
         assert "Rows wait until there is room" in "".join(said)
         assert checkpoint.read_bytes() == saved
         assert logs.read_bytes().endswith(b"\r\n")
-        assert not list(learner.run_dir.glob(".*"))
+        assert not list(learner.run_dir.glob("**/*.partial"))
     rows = read_log(learner.run_dir)
     assert [int(row["_tick"]) for row in rows] == list(range(len(rows)))
     assert torch.load(checkpoint)["counters"]["steps"] == int(rows[-1]["step"])
+
+
+@pytest.mark.slow
+def test_an_orphan_whose_env_holds_the_gil_exits(tmp_path):
+    (tmp_path / "frozen.py").write_text(
+        textwrap.dedent("""
+        import ctypes, pathlib
+        from gymnasium.envs.classic_control import CartPoleEnv
+
+        class Frozen(CartPoleEnv):
+            def step(self, action):
+                pathlib.Path("frozen").touch()
+                ctypes.PyDLL(None).sleep(600)
+        """)
+    )
+    flags = [
+        "--env",
+        "frozen:Frozen",
+        "--num_servers",
+        1,
+        "--step_timeout",
+        9,
+        "--start_timeout",
+        9,
+    ]
+    with started("polybeast", *flags, cwd=tmp_path, stderr=subprocess.DEVNULL) as learner:
+        wait_until((tmp_path / "frozen").exists)
+        (server,) = psutil.Process(learner.pid).children()
+    wait_until(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE)

@@ -1,7 +1,11 @@
 """Each example trains as it stands, alone and with two learners."""
 
 import ast
+import gc
+import importlib
+import threading
 
+import psutil
 import pytest
 from support.checks import read_log
 from support.commands import DEADLINE, TESTS, run
@@ -12,6 +16,9 @@ import torchbeast
 EXAMPLES = TESTS.parent / "examples"
 # The return that each must reach at some time. Random play gets 0.2, 0, 0 and 22.
 RETURNS = {"custom_env_and_network": 0.6, "rnd": 0.5, "episodic_bonus": 0.5, "replay": 100}
+
+
+TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2]
 
 
 def best_return(run_dir):
@@ -42,6 +49,36 @@ def test_an_example_learns_with_two_learners(name, run_dir, monkeypatch):
 def test_the_stock_agent_never_opens_the_lock(run_dir):
     assert run("python", EXAMPLES / "rnd.py", "--stock").returncode == 0
     assert best_return(run_dir) < 0.05
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("launcher", "flags", "score"),
+    [([], [], 1), (TWO_RANKS, [], 1), ([], ["--plain"], 0)],
+    ids=["alone", "two learners", "plain"],
+)
+def test_only_the_curriculum_solves_the_corridor(launcher, flags, score, run_dir):
+    variables = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    result = run("python", *launcher, EXAMPLES / "curriculum.py", *flags, env=variables)
+    assert result.returncode == 0, result.stderr
+    assert float(read_log(run_dir.with_name("latest"))[-1]["eval/mean_return"]) == score
+
+
+@pytest.mark.slow
+def test_the_sweep_prunes_and_leaves_nothing_between_trials(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    process, left = psutil.Process(), []
+
+    def note(study, trial):
+        ours = [t for t in threading.enumerate() if t.name.startswith("torchbeast")]
+        assert (process.children(), ours) == ([], [])
+        gc.collect()
+        left.append(process.num_fds())
+
+    study = importlib.import_module("sweep").sweep(callbacks=[note])
+    assert "PRUNED" in {trial.state.name for trial in study.trials}
+    assert study.best_value > 60  # Random play gets 22.
+    assert left[-1] < left[0] + len(left) - 1
 
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)

@@ -264,7 +264,7 @@ def test_too_little_shared_memory_is_named_with_the_size_needed():
         ["bash", *limited, *flags], cwd=TESTS, text=True, capture_output=True, timeout=DEADLINE
     )
     assert result.returncode == 2
-    assert re.fullmatch(r"polybeast: A group needs 1,8\d\d,\d+ bytes of shared .*\n", result.stderr)
+    assert re.fullmatch(r"polybeast: A group needs 2,1\d\d,\d+ bytes of shared .*\n", result.stderr)
 
 
 @pytest.mark.slow
@@ -272,3 +272,41 @@ def test_a_short_drill_on_loopback():
     result = run("python", "-m", "drill", "--loopback", "--faults", 6)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "6 faults" in result.stdout
+
+
+@pytest.mark.slow
+def test_a_drain_is_no_fault_even_if_the_learner_is_busy(remote):
+    with (
+        env_server("--env", "support.envs:Counter") as (address, server),
+        serving(envs.Counter) as other,
+        remote([address, other]) as learner,
+    ):
+        take_until_each_env_has(learner, 1)
+        time.sleep(1)  # Until the queue is full, and acting waits.
+        server.terminate()
+        assert server.wait(DEADLINE) == 0
+        while "it shut down" not in (learner.run_dir / "out.log").read_text():
+            take(learner, 1)
+            assert not learner.metrics.get("server_faults")
+
+
+@pytest.mark.slow
+def test_a_quick_odd_server_does_not_outvote_slow_ones(remote):
+    def slow():
+        time.sleep(4)
+        return envs.Counter()
+
+    with (
+        serving(slow) as one,
+        serving(slow) as two,
+        serving(envs.Cue) as odd,
+        remote([odd, one, two], num_actors=6) as learner,
+    ):
+        assert learner.agent.observation_space == envs.Counter.observation_space
+
+
+def test_a_server_of_another_env_with_the_same_spaces_gets_a_warning(remote):
+    with serving(envs.Counter) as one, serving(envs.Seeded) as two, remote([one, two]) as learner:
+        take_until_each_env_has(learner, 2)
+    words = f"{two} serves support.envs:Seeded, not support.envs:Counter"
+    assert words in (learner.run_dir / "out.log").read_text()

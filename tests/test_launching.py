@@ -3,18 +3,15 @@
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
-import sys
 import textwrap
-from pathlib import Path
 
 import psutil
 import pytest
 import torch
 from support.checks import read_log
-from support.commands import DEADLINE, TESTS, env_server, free_port, run, started, wait_until
+from support.commands import DEADLINE, env_server, free_port, run, started, wait_until
 from support.ranks import started_by_hand, under_torchrun
 
 from torchbeast.runs.signals import StopSignals
@@ -203,27 +200,6 @@ def test_a_rank_table_gives_each_rank_its_servers(tmp_path):
     assert result.returncode == 0, result.stderr
     built = [sorted(path.name for path in (tmp_path / name).iterdir()) for name in "ba"]
     assert built == [["0", "1"], ["2", "3"]]
-
-
-@pytest.mark.slow
-def test_the_slurm_file_trains_with_stand_ins_for_slurms_commands(tmp_path):
-    for name, body in {"srun": 'exec "$@"', "scontrol": "echo 127.0.0.1"}.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    variables = {
-        "PATH": f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}",
-        "SLURM_JOB_ID": "7",
-        "SLURM_JOB_NODELIST": "here",
-        "SLURM_JOB_NUM_NODES": "1",
-        "LEARNERS_PER_NODE": "2",
-        "RENDEZVOUS_PORT": str(free_port()),
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
-    script = TESTS.parent / "scripts" / "train.sbatch"
-    result = run(shutil.which("bash"), script, *COUNTER, "--total_steps", 99, env=variables)
-    assert result.returncode == 0, result.stderr
-    assert "learners 2" in result.stderr
-    assert (tmp_path / "logs" / "torchbeast" / "slurm-7" / "model.tar").exists()
 
 
 def test_a_launched_rank_holds_a_repeated_sigterm():

@@ -2,10 +2,12 @@
 
 import ast
 import json
+import re
 import signal
 import threading
 import time
 
+import gymnasium
 import psutil
 import pytest
 import torch
@@ -148,7 +150,7 @@ def test_with_no_server_left_the_run_saves_and_ends(make_learner, deterministic)
         learner = make_learner(None, env_servers=address, **settings)
         learner.update(take(learner, 1)[0])
         server.kill()
-        words = f"No env server has been up for 2 s.*--connect_timeout. server {address}: "
+        words = f"No env server has been up for 2 s.*--connect_timeout.\nserver {address}: "
         with pytest.raises(torchbeast.EnvError, match=words), learner:
             list(learner.rollouts())
     assert torch.load(learner.run_dir / "model.tar")["counters"]["updates"] == 1
@@ -223,3 +225,48 @@ def test_lag_is_bounded_and_memory_flat_behind_a_slow_learner(make_learner):
     for row in read_log(learner.run_dir)[1:]:
         assert 0 < float(row["mean_policy_lag"]) <= int(row["max_policy_lag"])
         assert int(row["max_policy_lag"]) <= 1 + (6 + 6 + 3 - 2) // 3
+
+
+def test_a_close_that_hangs_does_not_hide_the_fault_before_it(make_learner, tmp_path):
+    class Clinging(Traced):
+        has_failed = False
+
+        def take_cue(self, *kinds):
+            self.has_failed |= bool(cue := super().take_cue(*kinds))
+            return cue
+
+        def close(self):
+            time.sleep(999 * self.has_failed)
+
+    ledger, settings = Ledger(), {"num_servers": 1, "step_timeout": 1}
+    (tmp_path / "0").write_text("step")
+    with make_learner(Clinging, Uniform, env_kwargs={"cues": str(tmp_path)}, **settings) as learner:
+        ledger.follow(learner, lambda: ledger.has_stepped([0], 2))
+    assert re.search(r"(?s)no reply within 1 s.*in close.*boom in step", messages(learner))
+
+
+def test_a_constructor_that_hangs_does_not_block_its_server_for_good(make_learner, monkeypatch):
+    monkeypatch.setattr("torchbeast.envs.construction.CLOSE_SECONDS", 0.5)
+    is_first, is_done = [True], threading.Event()
+
+    def make(env_index):
+        if is_first and is_first.pop():
+            is_done.wait(120)
+        return envs.Counter(env_index)
+
+    with serving(make) as address:
+        with pytest.raises(torchbeast.EnvError, match="not built and reset within 2 s"):
+            make_learner(None, env_servers=address, num_servers=None, start_timeout=2)
+        with make_learner(None, env_servers=address, num_servers=None) as learner:
+            assert_exact(take(learner, 3))
+        is_done.set()
+
+
+@pytest.mark.slow
+def test_a_reset_in_a_subprocess_may_outlast_the_step_timeout(make_learner):
+    def make():
+        return gymnasium.vector.AsyncVectorEnv([lambda: SlowStarter(0, later_resets=2.5)])
+
+    settings = {"num_servers": 1, "num_actors": 1, "batch_size": 1, "step_timeout": 1}
+    with make_learner(make, Uniform, **settings) as learner:
+        assert_exact(take(learner, 1), length=3)

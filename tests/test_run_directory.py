@@ -56,9 +56,10 @@ def test_the_files_have_the_2019_layout(small, monkeypatch):
     run_dir = torchbeast.train(envs.Counter, total_steps=5000, **small).run_dir
 
     names = {"logs.csv", "fields.csv", "meta.json", "out.log", "model.tar"}
+    names |= {"best.tar", "checkpoints", "tensorboard"}
     assert {path.name for path in run_dir.iterdir()} == names
     assert (small["savedir"] / "latest").resolve() == run_dir
-    assert not any(b"hunter2" in path.read_bytes() for path in run_dir.iterdir())
+    assert not any(b"hunter2" in path.read_bytes() for path in run_dir.rglob("*.*"))
 
     header, *lines = (run_dir / "logs.csv").read_bytes().decode().splitlines(keepends=True)
     assert header.startswith(f"# {COLUMNS_OF_2019},episodes,")
@@ -144,12 +145,12 @@ def test_rows_after_the_checkpoint_are_moved_aside_on_a_resume(make_learner):
 def test_a_resume_applies_a_changed_setting_or_refuses_it_by_name(make_learner):
     with make_learner(envs.Counter, xpid="run") as first:
         update(first, 3)
-    files = {path: path.read_bytes() for path in first.run_dir.iterdir()}
+    files = {path: path.read_bytes() for path in first.run_dir.rglob("*.*")}
     with pytest.raises(torchbeast.UsageError, match="--use_lstm cannot change"):
         make_learner(None, xpid="run", use_lstm=True)
     with pytest.raises(torchbeast.UsageError, match="does not fit this agent"):
         make_learner(envs.Cue, xpid="run")
-    assert files == {path: path.read_bytes() for path in first.run_dir.iterdir()}
+    assert files == {path: path.read_bytes() for path in first.run_dir.rglob("*.*")}
 
     with make_learner(None, xpid="run", learning_rate=0) as frozen:
         update(frozen, 3)
@@ -192,7 +193,7 @@ def test_runs_never_share_a_directory(make_learner, monkeypatch):
     monkeypatch.setattr(time, "strftime", lambda *_: "one-second")
     with make_learner(envs.Counter) as first, make_learner(envs.Counter) as second:
         assert (first.run_dir.name, second.run_dir.name) == ("one-second", "one-second-2")
-        with pytest.raises(torchbeast.UsageError, match="Another run is writing"):
+        with pytest.raises(torchbeast.UsageError, match=r"Another run .* is writing"):
             make_learner(envs.Counter, xpid="one-second")
 
 

@@ -70,6 +70,7 @@ class RolloutSummary:
     valid_steps: int
     episode_step_sum: int
     episode_returns: list[float]
+    episode_columns: list[int]
     episode_length_sum: int
     oldest_version: int
     mean_version: float
@@ -121,7 +122,9 @@ class ActorPool:
         initial_state: bytes,
         timeout: float,
         frame_stacks: Sequence[tuple[int, int, int, int]],
+        env_options: bytes | None,
     ) -> None: ...
+    def set_env_options(self, json: bytes) -> None: ...
     def remove_group(self, id: int) -> None: ...
     def notice_descriptor(self) -> int: ...
     def take_notices(self) -> list[Notice]: ...

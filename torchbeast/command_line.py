@@ -30,6 +30,19 @@ def parse_flags(
 ) -> SettingsT:
     """Returns settings in which only the flags that were given count as set."""
     parser = _Parser(command, "%(prog)s [--FLAG VALUE ...]", description)
+    return model(**_parse(parser, model, argv))
+
+
+def parse_flags_and_run(
+    model: type[SettingsT], command: str, description: str, argv: Sequence[str]
+) -> tuple[SettingsT, str]:
+    parser = _Parser(command, "%(prog)s RUN [--FLAG VALUE ...]", description)
+    parser.add_argument("RUN", help="A run directory, its --xpid, or a checkpoint.")
+    run = (flags := _parse(parser, model, argv)).pop("RUN")
+    return model(**flags), run
+
+
+def _parse(parser: _Parser, model: type[Settings], argv: Sequence[str] | None) -> dict[str, Any]:
     # Each class that declares fields is one group of the help, titled by its docstring.
     for owner in reversed(model.__mro__):
         names = [
@@ -37,13 +50,14 @@ def parse_flags(
         ]
         group = parser.add_argument_group(owner.__doc__ if names else None)
         for name in names:
-            group.add_argument(f"--{name}", **_flag_options(model.model_fields[name]))
+            field = model.model_fields[name]
+            group.add_argument(f"--{field.alias or name}", **_flag_options(field))
     flags, unknown = parser.parse_known_args(argv)
     if unknown:
         typed = unknown[0].partition("=")[0]
         hint = did_you_mean(typed, (f"--{name}" for name in model.model_fields))
-        raise UsageError(f"There is no flag {typed}.{hint or f' See {command} --help.'}")
-    return model(**vars(flags))
+        raise UsageError(f"There is no flag {typed}.{hint or f' See {parser.prog} --help.'}")
+    return vars(flags)
 
 
 def _flag_options(field: FieldInfo) -> dict[str, Any]:

@@ -41,14 +41,28 @@ def _as_count(value: Any) -> Any:
     return float(value) if is_exponent else value
 
 
+def _as_seconds(value: Any) -> Any:
+    text = value.strip().lower() if isinstance(value, str) else ""
+    if match := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):
+        days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+        return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+    if match := re.fullmatch(r"(\d+\.?\d*) ?([smhd])", text):
+        return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+    if ":" in text:
+        raise ValueError("write all of H:MM:SS, or a number with s, m, h or d")
+    return value
+
+
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_as_json)]
 Count = Annotated[int, BeforeValidator(_as_count), Field(ge=1)]
 Natural = Annotated[int, Field(ge=0)]
 Seconds = Annotated[float, Field(gt=0, le=10**6)]
+Duration = Annotated[float, BeforeValidator(_as_seconds), Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 InfoKey = Annotated[str, AfterValidator(_as_info_key)]
 PathText = Annotated[str, BeforeValidator(str), Field(min_length=1)]
+Servers = Annotated[tuple[PathText, ...], BeforeValidator(_split_commas)]
 
 
 class Settings(BaseModel):
@@ -85,7 +99,7 @@ class EnvSettings(Settings):
     """Env"""
 
     env: str = "PongNoFrameskip-v4"
-    """A Gymnasium id, module:id, or module:callable that returns an env or a vector env."""
+    """A Gymnasium id, module:id, or module:callable that returns an env. Commas part tasks."""
     env_kwargs: JsonObject = {}
     """A JSON object of arguments for the env's constructor."""
     vector_env: Literal["auto", "off"] = "auto"
@@ -95,11 +109,13 @@ class EnvSettings(Settings):
 class ActingSettings(Settings):
     """Acting"""
 
+    env_options: JsonObject = {}
+    """A JSON object that every reset gets as `options`, until the learner's loop sets another."""
     num_actors: Annotated[Count, Field(le=2**20)] = 64
     """Envs, over all servers."""
     num_servers: Annotated[Natural, Field(le=1024)] | None = None
     """Server processes of each learner; 0 steps envs in its own. By default one a core, to 16."""
-    env_servers: Annotated[tuple[PathText, ...], BeforeValidator(_split_commas)] = ()
+    env_servers: Servers = ()
     """Running servers to use in place of local ones: HOST:PORT,HOST:FIRST-LAST or @FILE."""
     groups_per_server: Annotated[Count, Field(le=1024)] = 2
     """Groups of envs on each server, each with a thread. Raise it for envs that mostly wait."""
@@ -196,6 +212,21 @@ class LearningSettings(Settings):
     """The largest global norm of a gradient."""
 
 
+class EvaluationSettings(Settings):
+    """Evaluation while training"""
+
+    eval_interval: Count | None = None
+    """Steps between evaluations, on envs of their own. There is also one at the end."""
+    eval_episodes: Count = 32
+    """Episodes in each, rounded up so that every env plays equally many."""
+    eval_num_actors: Annotated[Count, Field(le=2**20)] | None = None
+    """Envs that play them. By default, up to 32."""
+    eval_greedy: bool = False
+    """Take the most likely action in place of a sampled one."""
+    eval_max_episode_steps: Count = 30_000
+    """Steps after which an episode is cut, and counted with its return so far."""
+
+
 class LearnerSettings(Settings):
     """Several learners (--num_actors, --batch_size and --total_steps are totals over them)"""
 
@@ -238,10 +269,20 @@ class RunSettings(Settings):
     """Seeds the envs and the agent. By default a random one, which is recorded."""
     deterministic: bool = False
     """Make the weights depend only on the settings. Acting and learning then take turns."""
+    init_from: PathText | None = None
+    """Start a new run from the weights of this run directory, xpid or checkpoint."""
+    time_limit: Duration | None = None
+    """Seconds, H:MM:SS or such as 90m. After it the run saves, and exits with status 75."""
     checkpoint_interval: NonNegative = 600.0
     """Seconds between checkpoints."""
+    keep_checkpoints: Natural = 3
+    """How many of the last checkpoints to keep in checkpoints/, beside model.tar and best.tar."""
+    disable_tensorboard: bool = False
+    """Write no TensorBoard events."""
+    wandb_project: PathText | None = None
+    """Also log to this Weights & Biases project."""
     disable_checkpoint: bool = False
-    """Never write model.tar."""
+    """Write no checkpoint."""
     disable_cuda: bool = False
     """Use the CPU even if there is a GPU."""
     torch_threads: Annotated[Count, Field(le=1024)] | None = None
@@ -251,6 +292,7 @@ class RunSettings(Settings):
 class Config(
     RunSettings,
     LearnerSettings,
+    EvaluationSettings,
     LearningSettings,
     AgentSettings,
     AccessSettings,
@@ -271,3 +313,34 @@ class ServerConfig(AccessSettings, EnvSettings):
     """Server processes, on the port of --address and those after it. Each uses one core."""
     insecure: bool = False
     """Listen beyond loopback with neither a token nor TLS."""
+
+
+class EvalCommand(AccessSettings):
+    """Evaluation"""
+
+    episodes: Count = 100
+    """Episodes to play, rounded up so that every env plays equally many."""
+    greedy: bool = False
+    """Take the most likely action in place of a sampled one."""
+    max_episode_steps: Count = 30_000
+    """Steps after which an episode is cut, and counted with its return so far."""
+    as_json: Annotated[bool, Field(alias="json")] = False
+    """Print one JSON object."""
+    seed: Annotated[Natural, Field(lt=2**63)] = 0
+    """Seeds the envs and the actions."""
+    env: str | None = None
+    """Another env with the same spaces, as polybeast takes it."""
+    env_kwargs: JsonObject = {}
+    """A JSON object of arguments for the env's constructor."""
+    env_options: JsonObject = {}
+    """A JSON object that every reset gets as `options`."""
+    agent: str | None = None
+    """Where the run's custom agent is now, as module:Class."""
+    num_actors: Annotated[Count, Field(le=2**20)] | None = None
+    """Envs that play. By default, up to 32."""
+    num_servers: Annotated[Natural, Field(le=1024)] | None = None
+    """Server processes; 0 steps envs in this one."""
+    env_servers: Servers = ()
+    """Running servers to use. By default, those of the run, unless --env is given."""
+    disable_cuda: bool = False
+    """Use the CPU even if there is a GPU."""

@@ -39,7 +39,7 @@ def _read(path: Path) -> dict[str, Any]:
             raise UsageError(f"It sets {name} twice. Keep one.")
         if name == "config":
             raise UsageError("One file cannot name another. Drop its config.")
-        if isinstance(value, dict) and not name.endswith("kwargs"):
+        if isinstance(value, dict) and not name.endswith(("kwargs", "options")):
             raise UsageError(f"Settings have no sections. Drop the line [{key}].")
         settings[name] = value
     return settings

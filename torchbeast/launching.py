@@ -64,9 +64,9 @@ def train_on_several(
 def _train_one(train: TrainHere, env: Any, agent: Any, settings: Any, rendezvous: str) -> Any:
     import torch
 
-    if isinstance(env, EnvSpec):
-        gymnasium.registry[env.id] = env
-        env = env.id
+    if env:
+        gymnasium.registry.update({task.id: task for task in env if isinstance(task, EnvSpec)})
+        env = [task.id if isinstance(task, EnvSpec) else task for task in env]
     learner = train(env, agent, Config(**settings | {"rendezvous": rendezvous}))
     weights = io.BytesIO()
     torch.save(learner.agent.state_dict() if learner.rank == 0 else {}, weights)

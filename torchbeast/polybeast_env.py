@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import os
+import signal
 import sys
 import time
 from collections.abc import Sequence
@@ -16,6 +18,7 @@ from torchbeast.envs.server import EnvServer
 from torchbeast.envs.server_process import pickle_factory
 from torchbeast.envs.server_team import serve_team
 from torchbeast.errors import UsageError
+from torchbeast.stopping import STOP_SIGNALS
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -48,7 +51,10 @@ def _serve(config: ServerConfig) -> None:
     # Polls, because a signal that another thread takes would not end this thread's wait.
     while not signals:
         time.sleep(0.1)
-    server.stop()
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+    if not server.stop():
+        os._exit(1)  # A plain exit would wait for that thread.
 
 
 def _announce(addresses: Sequence[str]) -> None:

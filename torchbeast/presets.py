@@ -1,10 +1,11 @@
 """Fills in the settings that the user left out: from a resumed run, or else from a preset."""
 
+import importlib.util
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from torchbeast.config import AccessSettings, Config
+from torchbeast.config import AccessSettings, Config, EvaluationSettings
 from torchbeast.errors import UsageError
 
 _ATARI_OF_IMPALA = {
@@ -94,13 +95,17 @@ _FIXED_FOR_A_RUN = (
     "optimizer",
     "normalize_observations",
     "normalize_returns",
+    "init_from",
 )
+# A run that starts from another's weights takes these, unless they are given.
+_OF_THE_WEIGHTS = ("network", "use_lstm", "normalize_observations", "agent", "agent_kwargs")
+_OF_THE_TASK = ("env", "env_kwargs", "vector_env", "info_keys")
 # Giving one of these puts the preset's or the saved value of the other aside.
 _RIVALS = (("num_servers", "env_servers"), ("shard", "sync_every"))
 # These say how one command runs, so a resume does not inherit them.
 _FOR_ONE_START = (
     *("backend", "rendezvous", "rank_table", "collective_timeout", "check_collectives"),
-    "disable_checkpoint",
+    *("disable_checkpoint", "time_limit"),
 )
 
 
@@ -116,6 +121,16 @@ def over_saved(given: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, 
                 "Leave it out, or start a new run with another --xpid."
             )
     return layer(saved, given) | {name: saved[name] for name in _FIXED_FOR_A_RUN if name in saved}
+
+
+def over_source(given: Mapping[str, Any], source: Mapping[str, Any]) -> dict[str, Any]:
+    """The `given` settings on top of those that a new run needs from its --init_from."""
+    names = set(_OF_THE_WEIGHTS)
+    if given.get("agent", source["agent"]) != source["agent"]:
+        names.remove("agent_kwargs")
+    if not {"env", "env_servers"} & given.keys():
+        names.update(_OF_THE_TASK)
+    return {name: source[name] for name in names} | dict(given)
 
 
 def complete(settings: Mapping[str, Any], is_continuous: bool = False) -> Config:
@@ -139,6 +154,9 @@ def unused_settings(given: Config, config: Config) -> list[str]:
         "momentum": is_stock and config.optimizer == "adam" and "with --optimizer adam",
         "clip_ratio": is_stock and config.loss != "appo" and "without --loss appo",
         "reward_scale": config.normalize_returns and "with --normalize_returns",
+        **dict.fromkeys(
+            EvaluationSettings.model_fields, not config.eval_interval and "without --eval_interval"
+        ),
         "groups_per_server": config.deterministic and "with --deterministic",
         **dict.fromkeys(
             AccessSettings.model_fields, not config.env_servers and "without --env_servers"
@@ -163,7 +181,7 @@ def layer(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _preset_for(env: str) -> str:
-    env_id = env.rpartition(":")[2]
+    env_id = env.partition(",")[0].strip().rpartition(":")[2]
     return next((name for name, ids in _IDS.items() if re.fullmatch(ids, env_id)), "default")
 
 
@@ -178,6 +196,8 @@ def _check_together(config: Config) -> None:
         raise UsageError(
             "A server chooses what it runs. Give --env_kwargs and --vector_env to polybeast_env."
         )
+    if config.wandb_project and not importlib.util.find_spec("wandb"):
+        raise UsageError("--wandb_project needs the package wandb: pip install wandb")
     if config.shard and config.sync_every > 1:
         raise UsageError("--shard syncs at every update. Drop it, or drop --sync_every.")
     if config.num_servers == 0 and config.transport == "grpc":

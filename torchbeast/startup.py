@@ -17,7 +17,7 @@ from torchbeast.errors import UsageError
 from torchbeast.importing import name_of
 from torchbeast.learners.placement import Place
 from torchbeast.learners.share import Share, share_at
-from torchbeast.runs.directory import resumed_metadata
+from torchbeast.runs.directory import resumed_metadata, settings_of
 from torchbeast.runs.metadata import count_resumes
 
 AgentSource = str | Callable[..., Any]
@@ -44,6 +44,18 @@ class Plan(NamedTuple):
     warnings: list[str]
     given: Config
     settings: dict[str, Any]  # All but those of the preset.
+
+    @property
+    def keeps_env_options(self) -> bool:
+        """Whether a resume goes on with the options that its loop had set."""
+        first_ones = self.earlier_metadata.get("args", {}).get("env_options")
+        return self.config.env_options == first_ones
+
+    @property
+    def fleet_config(self) -> Config:
+        if not (self.keeps_env_options and "env_options" in self.earlier_metadata):
+            return self.config
+        return self.config.model_copy(update={"env_options": self.earlier_metadata["env_options"]})
 
     def fitted_to(self, action_space: AnySpace) -> "Plan":
         """An env of no known family gets its preset from its actions."""
@@ -74,7 +86,14 @@ def make_plan(
     xpid = given.xpid or meeting.recall(xpid_key)
     # Only rank 0 needs to see the run directory.
     earlier = resumed_metadata(given.savedir, xpid, "env" in settings) if meeting.rank == 0 else {}
-    earlier, random_seed = meeting.exchange([earlier, secrets.randbits(31)])[0]
+    source_settings = {}
+    if given.init_from and meeting.rank == 0 and not earlier:
+        source_settings = settings_of(given.init_from, given.savedir)
+    earlier, source_settings, random_seed = meeting.exchange(
+        [earlier, source_settings, secrets.randbits(31)]
+    )[0]
+    if source_settings:
+        settings = presets.over_source(settings, source_settings)
     settings = presets.over_saved(settings, earlier.get("args", {}))
     settings |= {"savedir": given.savedir, "xpid": xpid}
     if settings.get("seed") is None:
@@ -87,8 +106,8 @@ def make_plan(
     warnings = [
         f"{address} serves {name}, not {expected}. This run trains on what it serves."
         for address, name in served.items()
-        if name != (expected := asked_for or config.env)
-    ]
+        if name == config.env and name != (expected := asked_for or name)
+    ][:1]
     if place.env_servers and given.num_servers is not None:
         warnings.append("--num_servers has no effect on a rank whose --rank_table names servers.")
     if earlier.get("args", {}).get("rank_table") and not given.rank_table:
@@ -105,6 +124,8 @@ def make_plan(
 def _record_of(name: str, source: Any) -> str:
     if isinstance(source, str):
         return source
+    if name == "env" and isinstance(source, list | tuple):
+        return ",".join(_record_of(name, task) for task in source)
     # An agent object is callable too, but it was built without this run's spaces and settings.
     if not callable(source) or (hasattr(source, "state_dict") and not isinstance(source, type)):
         raise UsageError(

@@ -2,20 +2,25 @@
 
 import atexit
 import contextlib
+import copy
+import json
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from types import TracebackType
+from types import MappingProxyType, TracebackType
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, SupportsFloat
 
 from torchbeast.acting.fleet import Fleet
 from torchbeast.config import Config
 from torchbeast.config_file import with_file
 from torchbeast.envs.factory import EnvSource
+from torchbeast.envs.options import encode_options
 from torchbeast.errors import UsageError
 from torchbeast.launching import count_learners_to_start, train_on_several
 from torchbeast.learners.placement import find_place
 from torchbeast.runs.signals import StopSignals
 from torchbeast.startup import AgentSource, make_plan, meet
+from torchbeast.stopping import WARNING_SIGNALS
 
 if TYPE_CHECKING:
     from torchbeast.agents.agent import Agent
@@ -53,7 +58,7 @@ class Learner:
 
     Args:
         env: a Gymnasium id, `module:id`, `module:callable`, or a callable that returns an env or
-            a vector env.
+            a vector env; or a list of those, for several tasks.
         agent: a subclass of `Agent`, or its `module:Class`; by default, a stock network.
         config: the settings. Those not given come from the resumed run or the preset.
     """
@@ -69,29 +74,34 @@ class Learner:
         agent: AgentSource | None = None,
         config: Config | None = None,
     ) -> None:
-        given = with_file(config or Config())
+        started_at, given = time.monotonic(), with_file(config or Config())
         place = find_place(given)
         signals = StopSignals(place.is_launched)
         self._is_closed = False
         with contextlib.ExitStack() as parts:
             parts.push(lambda kind, *_: signals.release(is_failing=kind is not None))
+            signals.hold(WARNING_SIGNALS)
             meeting = parts.enter_context(meet(place, given))
             plan = make_plan(env, agent, given, place, meeting)
-            fleet = Fleet(plan.config, plan.share, plan.factory, plan.resumes)
+            fleet = Fleet(plan.fleet_config, plan.share, plan.factory, plan.resumes)
             parts.callback(fleet.close)
             # This imports torch, which takes seconds that the servers use to build their envs.
             from torchbeast.wiring import wire
 
-            self.agent, self._actor, self._run = wire(plan, agent, meeting, fleet, signals, parts)
+            self.agent, self._actor, self._run = wire(
+                plan, agent, meeting, fleet, signals, started_at, parts
+            )
+            self._fleet = fleet
+            self.env_options = self._run.env_options
             self.config, self.run_dir, self.rank = self._run.config, self._run.path, place.rank
             signals.hold()
             self._parts = parts.pop_all()
         atexit.register(self.close)
 
     def rollouts(self) -> Iterator["Rollout"]:
-        """Yields rollouts until `total_steps`, Ctrl-C or SIGTERM. Each is yours to keep.
+        """Yields rollouts until `total_steps`, `time_limit` or a signal. Each is yours to keep.
 
-        Between two of them it publishes the agent's weights to acting, logs and checkpoints.
+        Between two of them it publishes the weights to acting, evaluates, logs and checkpoints.
         """
         run, max_lag = self._run, self.config.max_policy_lag
         while self._check_open() and run.keep_up():
@@ -117,6 +127,18 @@ class Learner:
     def metrics(self) -> dict[str, Any]:
         """The last row of logs.csv, which all learners see at the same rollout."""
         return dict(self._run.last_row)
+
+    @property
+    def env_options(self) -> Mapping[str, Any]:
+        """What each reset of this learner's envs gets as `options`. Assign a dict of JSON data."""
+        return MappingProxyType(copy.deepcopy(self._run.env_options))
+
+    @env_options.setter
+    def env_options(self, options: Mapping[str, Any]) -> None:
+        self._check_open()
+        data = encode_options(dict(options) if isinstance(options, Mapping) else options)
+        self._fleet.set_env_options(data)
+        self._run.env_options = json.loads(data or b"{}")
 
     def close(self) -> None:
         """Saves, stops the envs, and then passes on the signal that ended the loop, if one did."""

@@ -13,15 +13,22 @@ from torchbeast.collective.backends import choose_device
 from torchbeast.collective.joining import open_channel, world
 from torchbeast.collective.meeting import Meeting
 from torchbeast.collective.replicas import check_same_model, copy_from_first
+from torchbeast.evaluation.periodic import Examiner
 from torchbeast.learning import compute
 from torchbeast.learning.update import Updater
-from torchbeast.runs.checkpoints import check_loadable, restore_weights, share_checkpoint
+from torchbeast.runs.checkpoints import (
+    check_loadable,
+    load_checkpoint,
+    restore_weights,
+    share_checkpoint,
+)
 from torchbeast.runs.consensus import Consensus
-from torchbeast.runs.directory import CHECKPOINT, RunDirectory
+from torchbeast.runs.directory import CHECKPOINT, RunDirectory, find_checkpoint
 from torchbeast.runs.metrics import Metrics
 from torchbeast.runs.record import Record
 from torchbeast.runs.run import Run
 from torchbeast.runs.signals import StopSignals
+from torchbeast.runs.transfer import copy_fitting_weights
 from torchbeast.startup import AgentSource, Plan
 
 
@@ -31,6 +38,7 @@ def wire(
     meeting: Meeting,
     fleet: Fleet,
     signals: StopSignals,
+    started_at: float,
     parts: contextlib.ExitStack,
 ) -> tuple[Agent, Actor, Run]:
     """Leaves on `parts` all that must be closed."""
@@ -68,13 +76,16 @@ def wire(
     directory, xpid, path = _open_directory(plan, meeting, parts)
     config = config.model_copy(update={"xpid": xpid})
     saved = share_checkpoint(path / CHECKPOINT, world())
-    metrics = Metrics()
+    metrics, news = Metrics(plan.share.tasks), []
     if saved:
-        restore_weights(agent, saved, path / CHECKPOINT)
+        restore_weights(agent, saved, path / CHECKPOINT, config)
         metrics.load_state_dict(saved["counters"])
     else:
+        if config.init_from and place.rank == 0:
+            origin = find_checkpoint(config.init_from, config.savedir)
+            news.append(copy_fitting_weights(agent, load_checkpoint(origin), origin))
         copy_from_first(agent, world())
-    consensus = Consensus(metrics, signals, config, place)
+    consensus = Consensus(metrics, signals, config, place, started_at)
     updater = Updater(agent, config, channel, meeting.exchange(place.host), consensus)
     if saved:
         updater.load_state_dict(saved)
@@ -83,8 +94,17 @@ def wire(
     record = Record(directory, config, metrics.steps, plan.earlier_metadata) if directory else None
     run = Run(path, config, updater, metrics, consensus, world(), record, fleet.journal)
     run.last_row = saved["stats"] if saved else {}
+    run.env_options = (
+        saved["env_options"] if saved and plan.keeps_env_options else config.env_options
+    )
+    if config.eval_interval:
+        run.examiner = Examiner(
+            config, plan.factory, actor, world(), fleet.journal, plan.share.cores, device
+        )
     parts.push(lambda kind, *_: run.close(is_failing=kind is not None))
     announce(run, plan._replace(warnings=plan.warnings + updater.warnings()), agent, device, fleet)
+    for words in news:
+        run.say(words)
     return agent, actor, run
 
 

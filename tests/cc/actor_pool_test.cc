@@ -138,6 +138,19 @@ TEST(ActorPool, AReplacementSaysWhetherItsEnvHadProgressed) {
   }
 }
 
+TEST(ActorPool, NewOptionsFollowTheNextActionsOfGroupsThatTakeThem) {
+  Rig rig(9, 1);
+  const auto plain = rig.join({0});
+  const auto taker = std::make_shared<BridgeLink>();
+  rig.pool().add_group({1, taker, {1}, on_wire(Ints{0}), 30, {}, "old"});
+  rig.pool().set_env_options("new");
+  const std::string actions = on_wire<int64_t>({101});
+  EXPECT_EQ(rig.step(*plain, block("f", {1})), actions);
+  EXPECT_EQ(rig.step(*taker, block("f", {1})),
+            actions + on_wire<uint32_t>({1, 3}) + on_wire<char>({'n', 'e', 'w'}));
+  EXPECT_EQ(rig.step(*taker, block(".", {1})), actions);
+}
+
 TEST(ActorPool, RebuildsFrameStacksAlongEitherAxis) {
   using Pairs = std::vector<uint16_t>;
   const auto frames = [](const Pairs& newest) {

@@ -57,7 +57,8 @@ def feed(data):
         if data[:1] and data[0] % 2:
             requests = _requests(data[1:])
             hello = next(requests, wire.Request()).hello
-            for reply in serve_group(EnvFactory(Strict), hello, requests, {}, threading.Event()):
+            never = threading.Event()
+            for reply in serve_group(EnvFactory(Strict), hello, requests, {}, never, never):
                 reply.SerializeToString()
         else:
             offer, _ = read_welcome(wire.Reply.FromString(data[1:]), ["key"])
@@ -75,7 +76,9 @@ def _seeds():
     features = ["episodic_life", "frame_stacks"]
     hello = {"version": 1, "env_indices": [3], "seeds": [4], "features": features}
     actions = [wire.Request(actions=bytes([choice]) + bytes(23)) for choice in (1, 0, 1, 2)]
-    requests = [wire.Request(hello=hello | {"info_keys": ["list"]}), *actions]
+    actions[-1].actions += b"\1\0\0\0\7\0\0\0" + b'{"a":1} '
+    more = {"info_keys": ["list"], "tasks": [0], "options": b"{}"}
+    requests = [wire.Request(hello=hello | more), *actions]
     yield b"\1" + b"".join(bytes([r.ByteSize()]) + r.SerializeToString() for r in requests)
     welcome = wire.Welcome(
         version=1,

@@ -195,3 +195,56 @@ def in_mode(mode, env_class=Counter, **kwargs):
 
 
 MODES = ["single", "next_step", "same_step", "disabled"]
+
+
+class Paying(Counter):
+    """One step, which pays its action."""
+
+    def step(self, action):
+        return self.observe(action), float(action), True, False, {}
+
+
+class Wide(Counter):
+    def __init__(self, actions):
+        super().__init__()
+        self.action_space = spaces.Discrete(actions)
+
+
+class Task(Counter):
+    """An episode of `length` steps pays `total`, and shows that in place of its last action."""
+
+    def __init__(self, env_index, total, length):
+        super().__init__(env_index, length)
+        self.total = total
+
+    def observe(self, action):
+        return super().observe(self.total)
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.total * (self.t == self.length), *rest
+
+
+def small_task(env_index):
+    return Task(env_index, 1, 5)
+
+
+def large_task(env_index, num_envs):
+    return in_mode("same_step", Task, total=100, length=50)(env_index, num_envs)
+
+
+class Obedient(Counter):
+    """Shows the `level` of its episode's options in place of its last action."""
+
+    def reset(self, *, seed=None, options=None):
+        self.level = options.pop("level") if options else -1
+        return super().reset(seed=seed)
+
+    def observe(self, action):
+        return super().observe(self.level)
+
+
+def uneven(env_index, num_envs, mode, long):
+    """Even envs have episodes of one step."""
+    make = in_mode(mode, lambda index: Counter(index, long if index % 2 else 1))
+    return make(env_index) if mode == "single" else make(env_index, num_envs)

@@ -77,13 +77,20 @@ class Actor:
     def publish(self, version: int) -> None:
         """Copies the learner's parameters and buffers, between two batches."""
         with self._weights_lock, torch.inference_mode():
-            if weights := _weights(self._modules):
-                torch._foreach_copy_(weights, _weights(self._source_modules))
+            _copy_weights(self._modules, self._source_modules)
             self._version = version
         if not self._has_begun:
             self._has_begun = True
             self._fleet.attach(self._pool, self._initial_state)
             self._begin()
+
+    def copy_agent(self) -> Agent:
+        """With the learner's weights. The learner's own agent cannot be copied under --shard."""
+        with self._weights_lock:
+            agent = copy.deepcopy(self._agent)
+        with torch.inference_mode():
+            _copy_weights(list(agent.modules()), self._source_modules)
+        return agent
 
     def next_rollout(
         self, min_version: int, should_stop: Callable[[], bool]
@@ -170,6 +177,11 @@ def as_acting() -> Iterator[None]:
     except Exception as error:
         error.add_note("This was raised while acting, by the agent's act or forward.")
         raise
+
+
+def _copy_weights(targets: list[torch.nn.Module], sources: list[torch.nn.Module]) -> None:
+    if weights := _weights(targets):
+        torch._foreach_copy_(weights, _weights(sources))
 
 
 def _weights(modules: list[torch.nn.Module]) -> list[Tensor]:

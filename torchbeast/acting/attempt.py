@@ -15,6 +15,7 @@ from torchbeast.acting.lateness import Lateness
 from torchbeast.acting.offers import Agreement, read_welcome
 from torchbeast.acting.trouble import Trouble
 from torchbeast.config import Config
+from torchbeast.envs import protocol
 from torchbeast.envs.faults import describe_envs
 from torchbeast.errors import EnvError, UsageError
 from torchbeast.journal import Journal
@@ -28,7 +29,7 @@ class Commons(NamedTuple):
     agreement: Agreement
     gate: Gate
     journal: Journal
-    review: Callable[[], None]  # Has the fleet look at its servers again.
+    review: Callable[[], bool]  # Has the fleet look at its servers. False if the run must end.
 
 
 class Witness(Protocol):
@@ -48,7 +49,7 @@ class Attempt:
         self._tasks: list[asyncio.Task[None]] = []
         self._connections: list[Connection] = []
         self._num_welcomed = self._num_seated = self._num_progressed = 0
-        self.is_reached = self.is_late = False
+        self.is_reached = self.is_late = self.ignores_options = False
 
     @property
     def is_over(self) -> bool:
@@ -70,6 +71,9 @@ class Attempt:
             task.cancel()
         await asyncio.wait(self._tasks)
         if trouble and trouble.ending == Ending.LOST and not trouble.is_hung:
+            # How gRPC ends the streams that are still open when a drain's time is up.
+            if "Cancelling all calls" in trouble.text:
+                trouble.ending = Ending.LEFT
             trouble.text = await self._host.explain_loss() or trouble.text
         return trouble
 
@@ -113,14 +117,16 @@ class Attempt:
         reply = await self._in_time(envs, connection.greet(hello))
         offer, frame_stacks = read_welcome(reply, hello.info_keys)
         self._num_welcomed += 1
-        agreement.propose(env_ids, name := f"{envs} on {host.name}", offer)
+        agreement.propose(env_ids, host.name, name := f"{envs} on {host.name}", offer)
         review()
         await agreement.check(name, offer)
 
         lateness = Lateness(host, hello.id, config)
         timeout = config.step_timeout if host.has_deadlines else math.inf
         hear = functools.partial(self._hear, lateness)
-        with gate.admit(Seat(env_ids, connection.link, frame_stacks, timeout, hear)):
+        options = hello.options if protocol.OPTIONS in reply.welcome.features else None
+        self.ignores_options |= options is None
+        with gate.admit(Seat(env_ids, connection.link, frame_stacks, options, timeout, hear)):
             self._num_seated += 1
             if self.is_up:
                 self._witness.note_up()

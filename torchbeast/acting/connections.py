@@ -146,6 +146,7 @@ class InProcessConnection(Connection):
     def __init__(self, factory: EnvFactory) -> None:
         self.link, self._factory = _core.BridgeLink(), factory
         self._thread: threading.Thread | None = None
+        self._is_closed = threading.Event()
 
     async def greet(self, hello: wire.Hello) -> wire.Reply:
         loop, greeting = asyncio.get_running_loop(), concurrent.futures.Future[wire.Reply]()
@@ -158,12 +159,15 @@ class InProcessConnection(Connection):
 
     async def close(self) -> None:
         await super().close()
+        self._is_closed.set()
         deadline = CloseDeadline()
         while self._thread and self._thread.is_alive() and not deadline.has_passed:
             await asyncio.sleep(0.005)
 
     def _serve(self, hello: wire.Hello, greeting: "concurrent.futures.Future[wire.Reply]") -> None:
-        replies = serve_group(self._factory, hello, self._requests(), {}, threading.Event())
+        replies = serve_group(
+            self._factory, hello, self._requests(), {}, self._is_closed, self._is_closed
+        )
         try:
             with contextlib.closing(replies):
                 greeting.set_result(next(replies))

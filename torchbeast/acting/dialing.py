@@ -101,6 +101,11 @@ async def _wait_for_names(dialer: Dialer, entries: Sequence[str], timeout: float
     if not troubles:
         raise UsageError(f"{entries[0]} listed no server within {timeout:g} s. Add one to it.")
     address, trouble = next(iter(troubles.items()))
+    if "Socket closed" in trouble.text:
+        raise UsageError(
+            f"The server at {address} hung up at every try for {timeout:g} s. If it uses TLS, give "
+            "--tls_ca, and a --tls_cert that its own --tls_ca signed."
+        )
     raise UsageError(
         f"No env server answered at {', '.join(entries)} within {timeout:g} s ({trouble.text}). "
         f"Start one with `polybeast_env --address {address}`, or fix --env_servers, "

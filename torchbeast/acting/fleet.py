@@ -25,6 +25,7 @@ from torchbeast.learners.share import Share
 
 # Deadlines are counted in these, so that they stand still while the process is suspended.
 _TICK_SECONDS = 0.25
+_MOST_NAMED = 4
 _DESCRIPTORS_PER_GROUP, _OTHER_DESCRIPTORS = 8, 512
 
 
@@ -39,7 +40,8 @@ class Fleet:
         self._roster = Roster(config, factory, share.cores)
         self._needs_every_server = config.deterministic or not config.env_servers
         self.journal, self._gate, self._agreement = Journal(), Gate(), Agreement()
-        hellos = Hellos(config, resumes)
+        self._hellos = hellos = Hellos(config, share.tasks, resumes)
+        self._told_of_options = False
         self._commons = Commons(
             config, hellos, self._agreement, self._gate, self.journal, self._review
         )
@@ -47,6 +49,7 @@ class Fleet:
         self._offer: concurrent.futures.Future[Offer] = concurrent.futures.Future()
         self._error: Exception | None = None
         self._seconds_with_none = self._seconds_with_offers = 0.0
+        self._misses_any_server = False
         self._is_closing = asyncio.Event()
         self._loop = LoopThread()
         try:
@@ -70,6 +73,15 @@ class Fleet:
     def detach(self) -> None:
         self._loop.run(self._gate.detach())
 
+    def set_env_options(self, env_options: bytes) -> None:
+        if env_options != self._hellos.env_options:
+            self._hellos.env_options = env_options
+            self._loop.run(self._gate.set_env_options(env_options))
+
+    def expect_every_server(self) -> None:
+        """From now on it fails if any one server is down for --connect_timeout."""
+        self._needs_every_server = self._misses_any_server = True
+
     def raise_if_failed(self) -> None:
         if self._error:
             raise self._error
@@ -80,6 +92,7 @@ class Fleet:
 
     async def _start(self) -> None:
         self._ticks = asyncio.create_task(self._tick())
+        await self._gate.set_env_options(self._hellos.env_options)
         await self._follow_roster(is_new=False)
         keepers = list(self._keepers.values())
         servers = len(keepers) if self._config.num_servers != 0 else 0
@@ -105,6 +118,7 @@ class Fleet:
                 if self._roster.has_file and self._roster.reread(self.journal):
                     await self._follow_roster(is_new=True)
                 self._count_time()
+                self._warn_of_ignored_options()
                 self._review()
         except Exception as error:
             self._fail(error)
@@ -127,40 +141,55 @@ class Fleet:
             if name not in self._keepers:
                 self._keepers[name] = Keeper(self._roster.host(name), groups, self._commons, is_new)
 
+    def _warn_of_ignored_options(self) -> None:
+        deaf = (k.host.name for k in self._keepers.values() if k.attempt.ignores_options)
+        if self._hellos.env_options and not self._told_of_options and (name := next(deaf, None)):
+            self._told_of_options = True
+            self.journal.say(logging.WARNING, f"The envs of {name} take no options.")
+
     def _count_time(self) -> None:
         alive = [keeper.is_alive for keeper in self._keepers.values()]
-        needs_all = self._needs_every_server and not self._offer.done()
+        needs_all = self._misses_any_server or (self._needs_every_server and not self._offer.done())
         is_enough = not self._config.env_servers or (any(alive) and (all(alive) or not needs_all))
         self._seconds_with_none = 0 if is_enough else self._seconds_with_none + _TICK_SECONDS
         self._seconds_with_offers += _TICK_SECONDS * bool(self._agreement)
 
-    def _review(self) -> None:
+    def _review(self) -> bool:
         keepers = self._keepers.values()
         self.journal.servers_up = sum(keeper.attempt.is_up for keeper in keepers)
         errors = [keeper.error for keeper in keepers if keeper.error]
         is_overdue = self._seconds_with_none > self._config.connect_timeout
-        if errors and (self._needs_every_server or len(errors) == len(keepers) or is_overdue):
+        if errors and (self._needs_every_server or len(errors) == len(keepers)):
             self._fail(errors[0])
         elif is_overdue:
-            causes = [f"{k.host.name}: {k.last_trouble}" for k in keepers if not k.is_alive]
-            self._fail(
-                EnvError(
-                    f"No env server has been up for {self._config.connect_timeout:g} s. Start one, "
-                    f"or raise --connect_timeout. {printable(causes[0]) if causes else ''}".rstrip()
-                )
-            )
+            self._fail(self._error_of_absence())
         elif self._agreement and not self._offer.done() and self._has_heard_enough():
             if (refusals := self._agreement.decide()) and self._needs_every_server:
                 self._fail(UsageError(refusals[0].text))
             elif self._agreement.offer:
                 self._offer.set_result(self._agreement.offer)
+        return self._error is None
+
+    def _error_of_absence(self) -> EnvError:
+        down = [keeper for keeper in self._keepers.values() if not keeper.is_alive]
+        is_any_up = len(down) < len(self._keepers)
+        what = "An env server has been down" if is_any_up else "No env server has been up"
+        cause = "".join(f"\n{k.host.name}: {printable(k.last_trouble)}" for k in down[:_MOST_NAMED])
+        return EnvError(
+            f"{what} for {self._config.connect_timeout:g} s. "
+            f"Start one, or raise --connect_timeout.{cause}"
+        )
 
     def _has_heard_enough(self) -> bool:
         keepers = self._keepers.values()
         if self._needs_every_server:
             return all(k.attempt.is_welcomed and not k.attempt.is_over for k in keepers)
         is_unanimous = all(k.attempt.is_welcomed or k.last_trouble for k in keepers)
-        return is_unanimous or self._seconds_with_offers > ANSWER_SECONDS
+        if is_unanimous or self._seconds_with_offers <= ANSWER_SECONDS:
+            return is_unanimous
+        # A slow server is left to join later, unless only those of another env have been heard.
+        right = [k for k in keepers if k.is_alive and k.host.env_name == self._config.env]
+        return not right or any(k.attempt.is_welcomed for k in right)
 
     def _fail(self, error: Exception) -> None:
         self._error = self._error or error

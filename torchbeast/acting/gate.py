@@ -14,6 +14,7 @@ class Seat(NamedTuple):
     env_ids: range
     link: _core.Link
     frame_stacks: list[Stack]
+    env_options: bytes | None  # Those of its hello, if its server takes any.
     step_timeout: float
     hear: Callable[[_core.Notice], None]
 
@@ -25,9 +26,16 @@ class Gate:
         self._pool: _core.ActorPool | None = None
         self._seats: dict[int, Seat] = {}
         self._ids = itertools.count()
+        self._env_options = b""
+
+    async def set_env_options(self, env_options: bytes) -> None:
+        self._env_options = env_options
+        if self._pool:
+            self._pool.set_env_options(env_options)
 
     async def attach(self, pool: _core.ActorPool, initial_state: Callable[[int], bytes]) -> None:
         self._pool, self._initial_state = pool, initial_state
+        pool.set_env_options(self._env_options)
         asyncio.get_running_loop().add_reader(pool.notice_descriptor(), self._pass_on_notices)
         # In this order, a --deterministic batch does not depend on which group started first.
         for group in sorted(self._seats, key=lambda group: self._seats[group].env_ids.start):
@@ -53,9 +61,9 @@ class Gate:
 
     def _add(self, group: int) -> None:
         if self._pool:
-            env_ids, link, frame_stacks, timeout, _ = self._seats[group]
+            env_ids, link, frame_stacks, env_options, timeout, _ = self._seats[group]
             state = self._initial_state(len(env_ids))
-            self._pool.add_group(group, link, env_ids, state, timeout, frame_stacks)
+            self._pool.add_group(group, link, env_ids, state, timeout, frame_stacks, env_options)
 
     def _pass_on_notices(self) -> None:
         assert self._pool

@@ -10,10 +10,12 @@ from torchbeast.acting.connections import (
     grpc_connection_class,
 )
 from torchbeast.acting.dialing import Dialer
+from torchbeast.config import Config
 from torchbeast.envs import batched_env_pb2 as wire
 from torchbeast.envs.child_server import Service
 from torchbeast.envs.factory import EnvFactory
 from torchbeast.envs.server_process import ServerProcess
+from torchbeast.journal import printable
 
 # The time that a hung server's other groups have to close before it is killed.
 _HUNG_SECONDS = 2.0
@@ -24,6 +26,7 @@ class Host:
 
     name: str
     link_kind: str
+    env_name: str | None = None  # What a remote server last said that it serves.
     is_remote = False
     has_deadlines = True
 
@@ -56,7 +59,7 @@ class RemoteHost(Host):
         self.name, self.link_kind = f"server {address}", self._connection_class.kind
 
     async def reach(self, num_groups: int) -> None:
-        await self._dialer.describe(self._address)
+        self.env_name = printable((await self._dialer.describe(self._address)).env)
 
     def connect(self, slot: int) -> Connection:
         return self._connection_class(self._dialer, self._address)
@@ -71,9 +74,11 @@ class LocalHost(Host):
     name = "a local server"
     _process: ServerProcess
 
-    def __init__(self, pickled_factory: bytes, shares_memory: bool) -> None:
-        self._service = Service(pickled_factory)
-        self._grpc_class = None if shares_memory else grpc_connection_class()
+    def __init__(self, pickled_factory: bytes, config: Config) -> None:
+        # By then a learner that is alive has given up on it.
+        patience = 2 * max(config.start_timeout, config.step_timeout)
+        self._service = Service(pickled_factory, stall_seconds=patience)
+        self._grpc_class = None if config.transport == "auto" else grpc_connection_class()
         self.link_kind = (self._grpc_class or SharedMemoryConnection).kind
 
     async def reach(self, num_groups: int) -> None:

@@ -52,6 +52,9 @@ class Keeper:
     def note_up(self) -> None:
         if self._owes_news and not self.error:
             self._tell_of_arrival()
+        if (served := self.host.env_name) not in (None, env := self._commons.config.env):
+            words = f"The {self.host.name} serves {served}, not {env}. This run trains on both."
+            self._say(logging.WARNING, words)
         self._commons.review()
         self._has_been_up = True
 
@@ -72,7 +75,6 @@ class Keeper:
         while True:
             if trouble := await self.attempt.run():
                 self._judge(trouble)
-                self._commons.review()
             await self.attempt.clean_up()
             is_done = self.error and not self.host.is_remote
             if is_done or await wait_at_most(self._is_stopping, self._back_off()):
@@ -96,17 +98,19 @@ class Keeper:
             words = f"Gave up on {host.name}: it failed {_IN_A_ROW}. The last time, {text}"
             self.error = EnvError(printable(words))
 
+        is_first = not self.last_trouble
+        self.last_trouble = "it shut down." if trouble.ending == Ending.LEFT else text
+        self._owes_news = True
+        goes_on = self._commons.review()
         if self.error:
-            if host.is_remote and not was_given_up:
+            if goes_on and not was_given_up:
                 self._say(logging.WARNING, f"Going on without {host.name}. {self.error}")
         elif trouble.ending == Ending.LEFT:
-            text = "it shut down"
-            self._say(logging.INFO, f"Lost {host.name}: {text}.")
+            self._say(logging.INFO, f"Lost {host.name}: {self.last_trouble}")
         elif was_there:
             self._say(logging.WARNING, f"Lost {host.name}: {text}")
-        elif not self.last_trouble:
+        elif is_first:
             self._say(logging.WARNING, f"Cannot reach {host.name} yet: {text}")
-        self.last_trouble, self._owes_news = text, True
 
     def _back_off(self) -> float:
         self._tries = min(self._tries + 1, 30)

@@ -59,19 +59,21 @@ def read_welcome(reply: wire.Reply, info_keys: Sequence[str]) -> tuple[Offer, li
 
 
 class Agreement:
-    """The offer of most of the groups that have made one by the time of `decide`."""
+    """The offer of most of the servers that have made one by the time of `decide`."""
 
     def __init__(self) -> None:
         self.offer: Offer | None = None
         self._holder = ""
         self._proposals: dict[int, tuple[str, Offer]] = {}  # By each group's first env.
+        self._servers: dict[str, str] = {}  # By each group's name.
         self._is_decided = asyncio.Event()
 
     def __len__(self) -> int:
         return len(self._proposals)
 
-    def propose(self, env_ids: range, name: str, offer: Offer) -> None:
+    def propose(self, env_ids: range, server: str, name: str, offer: Offer) -> None:
         if self.offer is None:
+            self._servers[name] = server
             self._proposals[env_ids.start] = name, offer
 
     def decide(self) -> list[Trouble]:
@@ -83,7 +85,7 @@ class Agreement:
                 same.append(proposal)
             else:
                 kinds.append([proposal])
-        chosen = max(kinds, key=len)
+        chosen = max(kinds, key=lambda kind: len({self._servers[name] for name, _ in kind}))
         self._holder, self.offer = chosen[0]
         self._proposals.clear()
         self._is_decided.set()

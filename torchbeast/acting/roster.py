@@ -35,7 +35,7 @@ class Roster:
             return RemoteHost(name, self._dialer)
         if self._config.num_servers == 0:
             return ThisProcess(self._factory)
-        return LocalHost(self._pickled_factory, self._config.transport == "auto")
+        return LocalHost(self._pickled_factory, self._config)
 
     def reread(self, journal: Journal) -> bool:
         """Returns whether `names` changed. A file may be half saved, so it is read twice."""

@@ -20,6 +20,7 @@ from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 from torchbeast.collective import launched
 from torchbeast.errors import CollectiveError, UsageError
+from torchbeast.stopping import WARNING_SIGNALS, pass_on
 
 T = TypeVar("T")
 
@@ -29,7 +30,13 @@ _ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
-_CAUGHT_BY_TORCHRUN = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_CAUGHT_BY_TORCHRUN = (
+    signal.SIGINT,
+    signal.SIGTERM,
+    signal.SIGHUP,
+    signal.SIGQUIT,
+    *WARNING_SIGNALS,
+)
 
 
 def launch(function: Callable[[str], T], count: int, stop_seconds: float = 30) -> T:
@@ -53,7 +60,7 @@ def launch(function: Callable[[str], T], count: int, stop_seconds: float = 30) -
             cause = _first_cause(folder, error.failures)
     if isinstance(cause, BaseException):
         raise cause
-    signal.raise_signal(cause)
+    pass_on(cause)
     raise CollectiveError(f"The ranks were stopped by {signal.Signals(cause).name}.")
 
 

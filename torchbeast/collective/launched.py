@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
 from torchbeast.errors import CollectiveError, EnvError, SaveError, UsageError
+from torchbeast.stopping import STOP_SIGNALS, WARNING_SIGNALS
 
 ORDERS = "orders"
 
@@ -51,8 +52,8 @@ def main() -> NoReturn:
 def read_ending(folder: Path, rank: int, status: int = 0) -> Ending:
     if (path := folder / str(rank)).exists():
         return pickle.loads(path.read_bytes())
-    if status == -signal.SIGTERM:
-        return Ending(signal.SIGTERM, _WAS_STOPPED)
+    if -status in (signal.SIGTERM, *WARNING_SIGNALS):
+        return Ending(signal.Signals(-status), _WAS_STOPPED)
     how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
     return Ending(CollectiveError(f"Rank {rank} {how}."), _DIED)
 
@@ -60,18 +61,19 @@ def read_ending(folder: Path, rank: int, status: int = 0) -> Ending:
 def _call(orders: Orders, folder: Path, rank: int) -> tuple[Ending, int]:
     try:
         try:
-            signal.signal(signal.SIGTERM, _terminate)
+            for number in (signal.SIGTERM, *WARNING_SIGNALS):
+                signal.signal(number, _terminate)
             threading.Thread(target=_end_with, args=[orders.launcher], daemon=True).start()
             function = pickle.loads(orders.pickled_function)
             return Ending(function(f"file://{folder / 'store'}")), 0
         finally:
             # The agent signals all ranks when one ends. This one has only its report left to do.
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in STOP_SIGNALS + WARNING_SIGNALS:
                 signal.signal(number, signal.SIG_IGN)
     except KeyboardInterrupt:
         return Ending(signal.SIGINT, _WAS_STOPPED), 1
-    except _Terminated:
-        return Ending(signal.SIGTERM, _WAS_STOPPED), 1
+    except _Terminated as stop:
+        return Ending(signal.Signals(*stop.args), _WAS_STOPPED), 1
     except CollectiveError as error:
         return Ending(error, _LOST_ANOTHER), 1
     except (UsageError, EnvError, SaveError) as error:
@@ -89,4 +91,4 @@ def _end_with(launcher: int) -> None:
 
 
 def _terminate(number: int, frame: FrameType | None) -> NoReturn:
-    raise _Terminated
+    raise _Terminated(number)

@@ -5,9 +5,10 @@ import traceback
 
 from torchbeast.envs import batched_env_pb2 as wire
 from torchbeast.envs.faults import users_frames
+from torchbeast.envs.group import Group
 
-# An env's own method, and `Members.rebuild`.
-_STARTING = {"reset", "rebuild"}
+# An env's own method, `Members._make` and `NativeVectorEnv._step_with_resets`.
+_STARTING = {"reset", "_make", "_step_with_resets"}
 _FRAMES_SHOWN = 8
 
 
@@ -16,6 +17,10 @@ def activity_of(thread: int | None) -> wire.Activity:
         return wire.Activity()
     stack = traceback.extract_stack(frame)
     text = "".join(traceback.format_list(users_frames(stack)[-_FRAMES_SHOWN:])).rstrip()
+    for caller, _ in traceback.walk_stack(frame):
+        # The failure that it is mending would otherwise be lost with it.
+        if caller.f_code is Group._replace.__code__:
+            text += f"\nIt was replacing an env: {caller.f_locals.get('reason')}"
     return wire.Activity(
         is_starting=any(entry.name in _STARTING for entry in stack),
         stack=text.encode(errors="backslashreplace").decode(),

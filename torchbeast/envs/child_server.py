@@ -1,6 +1,7 @@
 """The life of a server that another process started. server_process.py is the parent's side."""
 
 import contextlib
+import faulthandler
 import json
 import logging
 import os
@@ -15,16 +16,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchbeast.envs.access import Access
+from torchbeast.envs.closing import CLOSE_SECONDS
 from torchbeast.envs.server import EnvServer
 from torchbeast.envs.shared_memory import SharedMemorySlot
 from torchbeast.errors import UsageError
+from torchbeast.stopping import STOP_SIGNALS, WARNING_SIGNALS
 
 # The hidden argument of polybeast_env, followed by the descriptor of a file of `Orders`.
 FROM_PARENT = "--from_parent"
 LOG_FORMAT = "%(asctime)s %(message)s"
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-# A scheduler sends these to a whole job, to warn the learner.
-WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
 
 class Service(NamedTuple):
@@ -32,6 +32,8 @@ class Service(NamedTuple):
     access: Access = Access()
     keepalive: float | None = None
     logs_faults: bool = False
+    # It exits if an env holds the GIL for this long, since it could not notice its parent's death.
+    stall_seconds: float | None = None
 
 
 class Orders(NamedTuple):
@@ -63,16 +65,32 @@ def serve_parent(orders_descriptor: int) -> None:
         tell_parent(json.dumps({"address": server.address}).encode() + b"\n")
         waits = select.poll()
         waits.register(control, select.POLLIN)
+        _exit_if_stalled(orders.service.stall_seconds)
         # A fork of a dead parent may hold the socket open.
         while os.getppid() == orders.parent and not waits.poll(1000):
-            pass
+            _exit_if_stalled(orders.service.stall_seconds)
     except UsageError as error:
         tell_parent(json.dumps({"error": str(error)}).encode() + b"\n")
         return
     finally:
         if orders.private_folder:
             shutil.rmtree(orders.private_folder, ignore_errors=True)
-    server.stop(tell_parent)
+
+    def while_closing() -> None:
+        _exit_if_stalled(2 * CLOSE_SECONDS)
+        tell_parent()
+
+    while_closing()
+    if not server.stop(while_closing) or os.getppid() != orders.parent:
+        # With the envs' own subprocesses, which no parent may be left to end.
+        sys.stdout.flush()
+        os.killpg(0, signal.SIGKILL)
+
+
+def _exit_if_stalled(seconds: float | None) -> None:
+    """Unless it is called again in time. This timer needs no GIL."""
+    if seconds:
+        faulthandler.dump_traceback_later(seconds, exit=True)
 
 
 def handle_signals(stop: Callable[[], object]) -> None:
@@ -85,7 +103,7 @@ def handle_signals(stop: Callable[[], object]) -> None:
 
 def _start(orders: Orders) -> EnvServer:
     sys.path[:] = orders.module_path
-    pickled_factory, access, keepalive, logs_faults = orders.service
+    pickled_factory, access, keepalive, logs_faults, _ = orders.service
     if logs_faults:
         logging.basicConfig(level=logging.INFO, format=LOG_FORMAT)
     slots = {index: SharedMemorySlot(*slot) for index, slot in enumerate(orders.slots)}

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -11,6 +11,7 @@ from gymnasium.vector import VectorEnv
 
 from torchbeast.envs import atari
 from torchbeast.envs.registry import find_spec
+from torchbeast.envs.tasks import Tasks
 from torchbeast.errors import UsageError
 from torchbeast.importing import (
     check_arguments,
@@ -22,7 +23,8 @@ from torchbeast.importing import (
 )
 
 AnyEnv = gymnasium.Env[Any, Any] | VectorEnv[Any, Any, Any]
-EnvSource = str | Callable[..., Any]
+OneSource = str | Callable[..., Any]
+EnvSource = OneSource | Sequence[OneSource]
 
 # Arguments that gymnasium.make keeps for itself.
 _MAKE_ARGUMENTS = ("max_episode_steps", "disable_env_checker")
@@ -30,9 +32,12 @@ _MAKE_ARGUMENTS = ("max_episode_steps", "disable_env_checker")
 
 @dataclasses.dataclass(frozen=True)
 class EnvFactory:
-    """A Gymnasium id, `module:id`, `module:callable` or a callable, with its arguments."""
+    """A Gymnasium id, `module:id`, `module:callable` or a callable, with its arguments.
 
-    source: EnvSource | EnvSpec
+    Several tasks are a list of those, or a string with commas. `split` before you `make`.
+    """
+
+    source: OneSource | EnvSpec | Sequence[OneSource | EnvSpec]
     kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     use_vector_env: bool = True
 
@@ -40,11 +45,26 @@ class EnvFactory:
     def name(self) -> str:
         if isinstance(self.source, EnvSpec):
             return self.source.id
-        return self.source if isinstance(self.source, str) else name_of(self.source)
+        if callable(self.source):
+            return name_of(self.source)
+        tasks = self.split()
+        return ",".join(
+            task.source if isinstance(task.source, str) else task.name for task in tasks
+        )
+
+    def split(self) -> list["EnvFactory"]:
+        """One for each task."""
+        if isinstance(self.source, EnvSpec) or callable(self.source):
+            return [self]
+        sources = Tasks.names_in(self.source) if isinstance(self.source, str) else self.source
+        return [dataclasses.replace(self, source=source) for source in sources]
 
     def for_other_process(self) -> "EnvFactory":
         """A factory that needs neither this process's registry nor its `__main__`."""
-        source = self.source
+        return dataclasses.replace(self, source=[task._portable_source() for task in self.split()])
+
+    def _portable_source(self) -> Any:
+        source: Any = self.source
         if isinstance(source, str) and source.startswith("__main__:"):
             source = self._resolve()
         elif isinstance(source, str):
@@ -56,11 +76,12 @@ class EnvFactory:
                 if isinstance(path := getattr(source, key), str) and path.startswith("__main__:")
             }
             source = dataclasses.replace(source, **entry_points)
-        return dataclasses.replace(self, source=source)
+        return source
 
     def check(self) -> None:
         """Refuses a name that leads nowhere, without building an env."""
-        self._resolve()
+        for task in self.split():
+            task._resolve()
 
     def make(self, env_index: int, seed: int, num_envs: int) -> AnyEnv:
         """Builds one env, or one vector env of up to `num_envs` that starts at `env_index`."""
@@ -88,6 +109,7 @@ class EnvFactory:
 
     def _resolve(self) -> Callable[..., Any] | EnvSpec:
         if not isinstance(self.source, str):
+            assert not isinstance(self.source, Sequence)
             return self.source
         module, colon, name = self.source.partition(":")
         if not colon:

@@ -15,6 +15,7 @@ from torchbeast.envs.frame_stacks import find_axes
 from torchbeast.envs.infos import InfoFormat
 from torchbeast.envs.members import Members
 from torchbeast.envs.observations import ObservationFormat, find_non_finite
+from torchbeast.envs.options import Options
 from torchbeast.envs.protocol import Array, Block
 from torchbeast.envs.spaces import Leaf
 from torchbeast.envs.steppers import Final
@@ -35,10 +36,11 @@ class Group:
         """The caller closes `members`, which this builds."""
         self._env_indices, self._members = list(hello.env_indices), members
         self._size = size = len(hello.env_indices)
-        self.observation_space, self.action_space = members.build(factory)
+        self.observation_space, self.action_space = members.build(factory, hello.tasks)
         self._observations = ObservationFormat(self.observation_space)
         self._actions = ActionFormat(self.action_space, size)
-        self._steppers = members.steppers(self._observations, self._actions)
+        self._options = Options(hello.options)
+        self._steppers = members.steppers(self._observations, self._actions, self._options)
         self._reset(hello)
         self._totals = Totals(size)
         self.actions_size = self._actions.size
@@ -67,6 +69,8 @@ class Group:
 
     def step(self, action_bytes: bytes | memoryview) -> memoryview:
         """Replaces the envs that fail. Raises EnvError if a replacement fails too."""
+        if len(action_bytes) > self.actions_size:
+            action_bytes = self._take_options(memoryview(action_bytes))
         actions = self._actions.read(action_bytes)
         finals: dict[int, Final] = {}
         failures: Failures = {}
@@ -86,6 +90,14 @@ class Group:
         if reasons:
             self.writer.add_replacements(reasons)
         return self.writer.reply
+
+    def _take_options(self, request: memoryview) -> memoryview:
+        if (data := protocol.read_options_event(request[self.actions_size :])) is None:
+            return request
+        self._options.set(data)
+        for stepper, _ in self._steppers:
+            stepper.note_new_options()
+        return request[: self.actions_size]
 
     def _reset(self, hello: wire.Hello) -> None:
         keys, wants_lives = list(hello.info_keys), protocol.EPISODIC_LIFE in hello.features

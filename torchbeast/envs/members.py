@@ -1,6 +1,7 @@
 """Builds, rebuilds and closes the env objects of a group."""
 
 import bisect
+import itertools
 import logging
 import threading
 from collections.abc import Sequence
@@ -9,10 +10,12 @@ from gymnasium.vector import VectorEnv
 
 from torchbeast.envs.actions import ActionFormat
 from torchbeast.envs.closing import CloseDeadline
+from torchbeast.envs.construction import turn_to_build
 from torchbeast.envs.factory import AnyEnv, EnvFactory
 from torchbeast.envs.faults import ENV_EXCEPTIONS, env_raised
 from torchbeast.envs.infos import InfoFormat
 from torchbeast.envs.observations import ObservationFormat
+from torchbeast.envs.options import Options
 from torchbeast.envs.protocol import Block
 from torchbeast.envs.seeds import replacement_seed
 from torchbeast.envs.spaces import AnySpace
@@ -21,39 +24,45 @@ from torchbeast.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
-# Many simulators' constructors are not thread-safe, and groups of one process start together.
-_construction = threading.Lock()
-
 
 class Members:
     """Envs and vector envs, each known by its first position in the group."""
 
-    def __init__(self, env_indices: Sequence[int], seeds: Sequence[int]) -> None:
+    def __init__(
+        self, env_indices: Sequence[int], seeds: Sequence[int], is_abandoned: threading.Event
+    ) -> None:
+        self._is_abandoned = is_abandoned
         self._env_indices, self._seeds = list(env_indices), list(seeds)
         self._envs: dict[int, AnyEnv] = {}
+        self._factories: list[EnvFactory] = []  # By position.
 
-    def build(self, factory: EnvFactory) -> tuple[AnySpace, AnySpace]:
+    def build(self, factory: EnvFactory, tasks: Sequence[int]) -> tuple[AnySpace, AnySpace]:
         """Returns the observation space and the action space, which all must share."""
-        self._factory = factory
-        built, size = 0, len(self._env_indices)
-        while built < size:
-            count = _count_of(self._make(built, size - built))
-            built += count
-            if count < 1 or built > size:
-                raise UsageError(
-                    f"--env {factory.name} makes vector envs of {count}, which cannot fill a "
-                    f"group of {size}. Give it a num_envs argument, or set --num_actors to "
-                    f"{count} times a multiple of the groups: two a server, or 8 if deterministic."
-                )
+        factories, built = factory.split(), 0
+        if max(tasks, default=0) >= len(factories):
+            raise UsageError(f"It has fewer tasks than the run: {factory.name}. Fix its --env.")
+        for task, neighbours in itertools.groupby(tasks or [0] * len(self._env_indices)):
+            self._factories += [factories[task]] * len(list(neighbours))
+            size = len(self._factories)
+            while built < size:
+                count = _count_of(self._make(built, size - built))
+                built += count
+                if count < 1 or built > size:
+                    raise UsageError(
+                        f"--env {factory.name} makes vector envs of {count}, which cannot fill a "
+                        f"group of {size}. Give it a num_envs argument, or set --num_actors to "
+                        f"{count} times a multiple of the groups: two a server, or 8 if "
+                        "deterministic."
+                    )
         self._firsts, self._spaces = list(self._envs), _spaces_of(self._envs[0])
-        for env in self._envs.values():
-            self._check_spaces(env)
+        for first in self._envs:
+            self._check_spaces(first)
         return self._spaces
 
     def steppers(
-        self, observations: ObservationFormat, actions: ActionFormat
+        self, observations: ObservationFormat, actions: ActionFormat, options: Options
     ) -> list[tuple[Stepper, slice]]:
-        self._formats = observations, actions
+        self._formats = observations, actions, options
         singles = [env for env in self._envs.values() if not isinstance(env, VectorEnv)]
         if len(singles) == len(self._env_indices):
             all_of_them = SingleEnvs(singles, self._env_indices, *self._formats)
@@ -71,9 +80,11 @@ class Members:
         self._close(first)
         self._seeds[part] = map(replacement_seed, self._seeds[part], self._env_indices[part])
         env = self._make(first, part.stop - first)
-        self._check_spaces(env)
+        self._check_spaces(first)
         if self._part_at(first) != part:
-            raise UsageError(f"--env {self._factory.name} must make vector envs of one size.")
+            raise UsageError(
+                f"--env {self._factories[first].name} must make vector envs of one size."
+            )
 
         own = block.envs(part)
         resets = self._own_stepper(first)[0].reset(self._seeds[part], own.observation, infos.keys)
@@ -90,14 +101,15 @@ class Members:
 
     def _make(self, first: int, num_envs: int) -> AnyEnv:
         env_index = self._env_indices[first]
-        try:
-            with _construction:
-                self._envs[first] = self._factory.make(env_index, self._seeds[first], num_envs)
-        except UsageError:
-            raise
-        except ENV_EXCEPTIONS as error:
-            raise env_raised(error, [env_index], "its constructor") from error
-        return self._envs[first]
+        with turn_to_build(self._is_abandoned):
+            try:
+                env = self._factories[first].make(env_index, self._seeds[first], num_envs)
+            except UsageError:
+                raise
+            except ENV_EXCEPTIONS as error:
+                raise env_raised(error, [env_index], "its constructor") from error
+        self._envs[first] = env
+        return env
 
     def _close(self, first: int) -> None:
         env_indices = self._env_indices[self._part_at(first)] or self._env_indices[first:]
@@ -116,11 +128,11 @@ class Members:
             return NativeVectorEnv(env, self._env_indices[part], *self._formats), part
         return SingleEnvs([env], self._env_indices[part], *self._formats), part
 
-    def _check_spaces(self, env: AnyEnv) -> None:
-        if (other := _spaces_of(env)) != self._spaces:
+    def _check_spaces(self, first: int) -> None:
+        if (other := _spaces_of(self._envs[first])) != self._spaces:
             raise UsageError(
-                f"All envs must have the same spaces, but one has {self._spaces} and another "
-                f"{other}."
+                f"All envs must have the same spaces, but {self._factories[0].name} has "
+                f"{self._spaces} and {self._factories[first].name} has {other}."
             )
 
 

@@ -15,6 +15,7 @@ VERSION = 1
 MAX_REPLY_BYTES = 2**30
 MAX_REQUEST_BYTES = 2**28
 MAX_FAULT_BYTES = 2**16
+MAX_OPTIONS_BYTES = 2**18
 MAX_ENVS_PER_GROUP = 2**16
 MAX_GROUPS_PER_SERVER = 1024
 MAX_INFO_KEYS = 256
@@ -25,11 +26,13 @@ PING_TIMEOUT_SECONDS = 30
 # The optional features.
 EPISODIC_LIFE = "episodic_life"
 FRAME_STACKS = "frame_stacks"
+OPTIONS = "options"
 
 EPISODES_EVENT = 1
 FINAL_OBSERVATIONS_EVENT = 2
 OLDER_FRAMES_EVENT = 3
 REPLACEMENTS_EVENT = 4
+OPTIONS_EVENT = 1  # After actions.
 _EVENT_HEADER = struct.Struct("<II")
 # For a message's tag and size, and the headers of frame stacks.
 _ENVELOPE_BYTES = 2**20
@@ -82,6 +85,14 @@ def max_reply_size(observation: Sequence[Leaf], count: int) -> int:
     episodes, finals = 16 * count, size_of(observation, count)
     replacements = padded(4 * count) + MAX_FAULT_BYTES
     return block + 3 * event_start + episodes + finals + replacements
+
+
+def read_options_event(data: bytes | memoryview) -> bytes | None:
+    """Its JSON, or None if `data` is no such event."""
+    start = _EVENT_HEADER.size
+    kind, size = _EVENT_HEADER.unpack_from(data) if len(data) >= start else (None, 0)
+    is_whole = kind == OPTIONS_EVENT and len(data) == start + padded(size)
+    return bytes(data[start : start + size]) if is_whole else None
 
 
 class Block(NamedTuple):

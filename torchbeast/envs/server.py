@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -78,15 +77,18 @@ class EnvServer(service.BatchedEnvServicer):
             hello = _wait_for_hello(requests, context)
             with self._changed:
                 self._groups[threading.get_ident()] = hello.id
-            replies = serve_group(self._factory, hello, requests, self._free_slots, self._draining)
+            context.add_callback((is_abandoned := threading.Event()).set)
+            replies = serve_group(
+                self._factory, hello, requests, self._free_slots, self._draining, is_abandoned
+            )
             with contextlib.closing(replies):
                 for reply in replies:
                     if reply.fault.message:
                         logger.info("A group failed: %s", reply.fault.message)
                     yield reply
 
-    def stop(self, while_closing: Callable[[], None] = lambda: None) -> None:
-        """Lets each group finish its step and close its envs. If one hangs, ends the process."""
+    def stop(self, while_closing: Callable[[], None] = lambda: None) -> bool:
+        """Lets each group finish its step and close. Returns False if one hangs."""
         deadline = CloseDeadline()
         self._health.enter_graceful_shutdown()
         self._draining.set()
@@ -97,11 +99,12 @@ class EnvServer(service.BatchedEnvServicer):
         stopped = self._server.stop(grace=0.5)
         while not self._wait_for_groups(1):
             if deadline.has_passed:
-                logger.warning("An env did not close within %g s; exiting.", CLOSE_SECONDS)
-                os._exit(1)
+                logger.warning("An env was still busy after %g s; exiting.", CLOSE_SECONDS)
+                return False
             while_closing()
         stopped.wait(CLOSE_SECONDS)
         self._threads.shutdown(wait=False)
+        return True
 
     def _wait_for_groups(self, seconds: float) -> bool:
         with self._changed:

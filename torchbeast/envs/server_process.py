@@ -20,6 +20,7 @@ from torchbeast.envs import child_server
 from torchbeast.envs.closing import CLOSE_SECONDS
 from torchbeast.envs.factory import EnvFactory
 from torchbeast.errors import EnvError, UsageError
+from torchbeast.stopping import STOP_SIGNALS, WARNING_SIGNALS
 
 _MAX_SOCKET_PATH_BYTES = 107
 # How long a stopping child may be silent. It has its own deadline, which comes first.
@@ -133,7 +134,7 @@ def _spawn(orders: child_server.Orders) -> subprocess.Popen[bytes]:
         pickle.dump(orders, file)
         file.seek(0)
         # The child inherits the mask, so these wait until it has its handlers.
-        held = child_server.STOP_SIGNALS + child_server.WARNING_SIGNALS
+        held = STOP_SIGNALS + WARNING_SIGNALS
         earlier = signal.pthread_sigmask(signal.SIG_BLOCK, held)
         undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, earlier)
         # -P: a folder named torchbeast in the current one must not hide the installed package.

@@ -8,10 +8,10 @@ import struct
 
 from torchbeast.envs.faults import fault_text
 from torchbeast.envs.group import Group
-from torchbeast.envs.protocol import padded
+from torchbeast.envs.protocol import MAX_OPTIONS_BYTES, padded
 from torchbeast.errors import EnvError, UsageError
 
-_HEADER = struct.Struct("<QQ")  # The reply's size, and where it starts.
+_HEADER = struct.Struct("<QQ")  # The size of the actions or the reply, and where that starts.
 _STEPS, _FAULT, _REFUSAL, _LEFT = b"\0", b"\1", b"\2", b"\3"
 
 
@@ -26,7 +26,7 @@ class SharedMemorySlot:
 
     def map(self, group: Group) -> memoryview:
         """Sizes the memory for `group`, and returns the part that holds its replies."""
-        self._reply_start = padded(_HEADER.size + group.actions_size)
+        self._reply_start = padded(_HEADER.size + group.actions_size + 8 + MAX_OPTIONS_BYTES)
         size = self._reply_start + group.max_reply_size
         try:
             # Pages that were only promised would end in SIGBUS when they could not be had.
@@ -42,12 +42,13 @@ class SharedMemorySlot:
 
     def serve(self, group: Group, first_reply: memoryview) -> None:
         """Steps `group` until it fails, until `drain`, or until the learner hangs up or dies."""
-        actions = self._region[_HEADER.size : _HEADER.size + group.actions_size]
+        request = self._region[_HEADER.size : self._reply_start]
         with self._socket, contextlib.suppress(ConnectionError):
             self._announce(_STEPS, len(first_reply))
             try:
                 while self._socket.recv(1):
-                    self._announce(_STEPS, len(group.step(actions)))
+                    size, _ = _HEADER.unpack_from(self._region)
+                    self._announce(_STEPS, len(group.step(request[:size])))
                 # The learner may not have read the last header yet.
                 self._socket.send(_LEFT)
             except (EnvError, UsageError) as error:

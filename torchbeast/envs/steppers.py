@@ -14,6 +14,7 @@ from torchbeast.envs.actions import ActionFormat
 from torchbeast.envs.faults import ENV_EXCEPTIONS, env_raised
 from torchbeast.envs.infos import Info, InfoFormat, info_of_one
 from torchbeast.envs.observations import ObservationFormat
+from torchbeast.envs.options import Options, WithOptions
 from torchbeast.envs.protocol import Array, Block
 from torchbeast.errors import EnvError, UsageError
 
@@ -41,6 +42,8 @@ class Stepper(Protocol):
     def adopt(self, env: Any, position: int) -> None:
         """Takes `env`, which has been reset, in place of the one at `position`."""
 
+    def note_new_options(self) -> None: ...
+
 
 class SingleEnvs:
     """Plain envs, each reset on the step after its end."""
@@ -51,6 +54,7 @@ class SingleEnvs:
         env_indices: Sequence[int],
         observations: ObservationFormat,
         actions: ActionFormat,
+        options: Options,
     ) -> None:
         self._envs = list(envs)
         self._limits, self._elapsed = np.zeros((2, len(envs)))
@@ -59,6 +63,7 @@ class SingleEnvs:
         self._env_indices = env_indices
         self._observations = observations
         self._actions = actions
+        self._options = options
 
     def reset(
         self, seeds: Sequence[int], arrays: Sequence[Array], keys: Sequence[str]
@@ -66,7 +71,7 @@ class SingleEnvs:
         infos: list[Info] = []
         for position, (env, seed) in enumerate(zip(self._envs, seeds, strict=True)):
             try:
-                observation, info = env.reset(seed=seed)
+                observation, info = env.reset(seed=seed, **self._options.arguments())
                 self._observations.write(observation, arrays, position)
                 infos.append({key: copy.copy(info[key]) for key in keys if key in info})
             except ENV_EXCEPTIONS as error:
@@ -85,7 +90,7 @@ class SingleEnvs:
         for at, env, action, has_ended in work:
             try:
                 if has_ended:
-                    seen, info = env.reset()
+                    seen, info = env.reset(**self._options.arguments())
                 else:
                     seen, reward[at], is_terminated, is_truncated, info = env.step(action)
                     if is_terminated or is_truncated:
@@ -110,6 +115,9 @@ class SingleEnvs:
         self._envs[position], self._limits[position] = _unwrap_time_limit(env)
         self._elapsed[position] = 0
 
+    def note_new_options(self) -> None:
+        pass
+
 
 def _unwrap_time_limit(env: Any) -> tuple[gymnasium.Env[Any, Any], float]:
     """Takes off what `gymnasium.make` puts outermost, whose work a group does for all at once."""
@@ -128,12 +136,19 @@ class NativeVectorEnv:
         env_indices: Sequence[int],
         observations: ObservationFormat,
         actions: ActionFormat,
+        options: Options,
     ) -> None:
         self._env = env
         self._env_indices = env_indices
         self._observations = observations
         self._actions = actions
+        self._options = options
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._owes_reset = False
+        is_async = isinstance(env.unwrapped, AsyncVectorEnv)
+        self._hides_resets = is_async and self._mode is AutoresetMode.NEXT_STEP
+        if isinstance(inner := env.unwrapped, SyncVectorEnv):
+            inner.envs = [WithOptions(each, options) for each in inner.envs]
 
     def reset(
         self, seeds: Sequence[int], arrays: Sequence[Array], keys: Sequence[str]
@@ -142,15 +157,18 @@ class NativeVectorEnv:
         takes_list = isinstance(self._env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         seed: Any = list(seeds) if takes_list else seeds[0]
         try:
-            observations, info = self._env.reset(seed=seed)
+            observations, info = self._env.reset(seed=seed, **self._options.arguments())
             self._observations.write_batch(observations, arrays)
             return [info_of_one(info, position, keys) for position in range(len(seeds))]
         except ENV_EXCEPTIONS as error:
             raise env_raised(error, self._env_indices, "reset") from error
 
     def step(self, actions: Sequence[Array], block: Block, infos: InfoFormat) -> Outcomes:
-        method = "step"
+        method = "reset" if self._owes_reset else "step"
         try:
+            if self._owes_reset:
+                self._reset_all(block, infos)
+                return {}, {}
             finals = self._step(actions, block, infos)
             if finals and self._mode is AutoresetMode.DISABLED:
                 method = "reset"
@@ -164,10 +182,25 @@ class NativeVectorEnv:
     def adopt(self, env: Any, position: int) -> None:
         self._env = env
 
+    def note_new_options(self) -> None:
+        # Any other resets its envs out of our reach, so this is its one chance to hear.
+        self._owes_reset = self._mode is not AutoresetMode.DISABLED and not isinstance(
+            self._env.unwrapped, SyncVectorEnv
+        )
+
+    def _reset_all(self, block: Block, infos: InfoFormat) -> None:
+        self._owes_reset = False
+        observations, info = self._env.reset(**self._options.arguments())
+        self._observations.write_batch(observations, block.observation)
+        infos.write_batch(info, block.info)
+        block.reward[:] = block.terminated[:] = block.truncated[:] = 0
+        block.first[:] = True
+
     def _step(self, actions: Sequence[Array], block: Block, infos: InfoFormat) -> dict[int, Final]:
         reward, first, terminated, truncated, arrays, info_arrays = block
         np.logical_or(terminated, truncated, out=first)
-        observations, *scalars, info = self._env.step(self._actions.for_vector_env(actions))
+        step = self._step_with_resets if self._hides_resets and first.any() else self._env.step
+        observations, *scalars, info = step(self._actions.for_vector_env(actions))
         for array, values in zip((reward, terminated, truncated), scalars, strict=True):
             array[:] = np.asarray(values).reshape(array.shape)
         self._observations.write_batch(observations, arrays)
@@ -192,8 +225,13 @@ class NativeVectorEnv:
             for at in ended
         }
 
+    def _step_with_resets(self, actions: Any) -> Any:
+        """Its name on the stack gives the step a reset's deadline: see activity.py."""
+        return self._env.step(actions)
+
     def _reset_some(self, ended: list[int], block: Block, infos: InfoFormat) -> None:
-        observations, info = self._env.reset(options={"reset_mask": block.first.copy()})
+        options = self._options.arguments().get("options", {}) | {"reset_mask": block.first.copy()}
+        observations, info = self._env.reset(options=options)
         self._observations.write_batch(observations, block.observation)
         for position in ended:
             infos.write(info_of_one(info, position, infos.keys), block.info, position)

@@ -24,16 +24,17 @@ def serve_group(
     requests: Iterator[wire.Request],
     slots: dict[int, SharedMemorySlot],
     draining: threading.Event,
+    is_abandoned: threading.Event,
 ) -> Replies:
     """Answers the `requests` after `hello` until they end, the group fails or the server drains."""
     # The last reply goes out before the envs close, which may take long.
-    with closing(Members(hello.env_indices, hello.seeds)) as members:
+    with closing(Members(hello.env_indices, hello.seeds, is_abandoned)) as members:
         try:
             _check_hello(hello)
             slot = _take_slot(hello, slots)
             group = Group(factory, hello, members)
             first_reply = group.first_reply(slot.map(group) if slot else _private_buffer(group))
-            yield _welcome(group)
+            yield _welcome(group, hello)
             if slot:
                 slot.serve(group, first_reply)
             else:
@@ -70,6 +71,8 @@ def _check_hello(hello: wire.Hello) -> None:
         )
     if len(hello.seeds) != len(hello.env_indices):
         raise UsageError("A hello must give one seed for each env.")
+    if len(hello.tasks) not in (0, len(hello.env_indices)):
+        raise UsageError("A hello must give a task for each env, or for none.")
     if len(hello.info_keys) > protocol.MAX_INFO_KEYS:
         raise UsageError(f"--info_keys takes at most {protocol.MAX_INFO_KEYS} keys.")
     if hello.HasField("shared_memory_slot") and protocol.FRAME_STACKS in hello.features:
@@ -97,8 +100,12 @@ def _private_buffer(group: Group) -> memoryview:
     return memoryview(bytearray(group.max_reply_size))
 
 
-def _welcome(group: Group) -> wire.Reply:
-    features = {protocol.EPISODIC_LIFE: group.has_lives, protocol.FRAME_STACKS: group.stack_axes}
+def _welcome(group: Group, hello: wire.Hello) -> wire.Reply:
+    features = {
+        protocol.EPISODIC_LIFE: group.has_lives,
+        protocol.FRAME_STACKS: group.stack_axes,
+        protocol.OPTIONS: protocol.OPTIONS in hello.features,
+    }
     welcome = wire.Welcome(
         version=protocol.VERSION,
         observation_space=space_to_wire(group.observation_space),

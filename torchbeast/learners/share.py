@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torchbeast.collective.shares import share_of
 from torchbeast.config import Config
 from torchbeast.envs.addresses import list_servers
+from torchbeast.envs.tasks import Tasks
 from torchbeast.errors import UsageError
 from torchbeast.learners.placement import Place
 from torchbeast.learners.quotas import count_cores
@@ -15,6 +16,7 @@ class Share(NamedTuple):
     batch_size: int
     queue_limit: int
     cores: int
+    tasks: Tasks
 
 
 def share_at(place: Place, config: Config) -> Share:
@@ -42,4 +44,6 @@ def share_at(place: Place, config: Config) -> Share:
     cores = max(1, count_cores() // place.local_size)
     # Taking turns, acting stops at a full batch by itself, and no group may be held back.
     queue_limit = len(batch) + len(env_ids) if config.deterministic else max(len(batch), len(queue))
-    return Share(env_ids, len(batch), queue_limit, cores)
+    return Share(
+        env_ids, len(batch), queue_limit, cores, Tasks.of_run(config.env, range(config.num_actors))
+    )

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from torchbeast.collective.group import Group
+from torchbeast.config import Config
 from torchbeast.errors import UsageError
 from torchbeast.runs.files import check_format_version, replace_atomically
 
@@ -61,19 +62,21 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     except Exception as error:  # What a damaged file raises depends on where the damage is.
         raise UsageError(
             f"{path} cannot be read ({_cause_of(error)}). "
-            "Restore it from a copy, or start a new run with another --xpid."
+            "Restore it from a copy, such as one in checkpoints/, or start a new run."
         ) from error
     check_format_version(path, contents, FORMAT_VERSION)
     return contents
 
 
-def restore_weights(agent: nn.Module, saved: Mapping[str, Any], path: Path) -> None:
+def restore_weights(agent: nn.Module, saved: Mapping[str, Any], path: Path, config: Config) -> None:
     try:
         agent.load_state_dict(saved["model_state_dict"])
     except RuntimeError as error:
+        names = ("env", "env_kwargs", "agent", "agent_kwargs")
+        changed = [f"--{name}" for name in names if getattr(config, name) != saved["flags"][name]]
         raise UsageError(
-            f"{path} does not fit this agent. Use the run's own --env, --agent and "
-            f"--agent_kwargs, or another --xpid. {' '.join(str(error).split())}"
+            f"{path} does not fit this agent. Use the run's own {' and '.join(changed) or 'code'}, "
+            f"or start a new run with --init_from. {' '.join(str(error).split())}"
         ) from None
 
 

@@ -1,30 +1,37 @@
 """What all learners must decide alike. It is summed with the gradients, so it costs no message."""
 
-import signal
+import math
 import time
 
 from torchbeast.config import Config
 from torchbeast.learners.placement import Place
 from torchbeast.runs.metrics import Metrics
 from torchbeast.runs.signals import StopSignals
+from torchbeast.stopping import STOP_SIGNALS, WARNING_SIGNALS
 
 ROW_SECONDS = 0.1
 # A row of several learners costs two collectives.
 SHARED_ROW_SECONDS = 1.0
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SIGNALS = STOP_SIGNALS + WARNING_SIGNALS
 
 
 class Consensus:
     """Its public attributes change only at a sync, and then on all ranks."""
 
     def __init__(
-        self, metrics: Metrics, signals: StopSignals, config: Config, place: Place
+        self,
+        metrics: Metrics,
+        signals: StopSignals,
+        config: Config,
+        place: Place,
+        started_at: float,
     ) -> None:
         self._metrics, self._signals = metrics, signals
         self._config, self._place = config, place
         self._row_seconds = ROW_SECONDS if place.size == 1 else SHARED_ROW_SECONDS
         self._saved_at = time.monotonic()
+        self._deadline = started_at + (config.time_limit or math.inf)
         self._is_leaving = False
         self.is_row_due = self.is_save_due = False
         self.is_interrupted = self.is_anyone_leaving = self.are_all_leaving = False
@@ -34,8 +41,13 @@ class Consensus:
         return self.is_interrupted or self.is_anyone_leaving or self.share_done() >= 1
 
     @property
-    def has_own_signal(self) -> bool:
-        return self._signals.received is not None
+    def wants_to_stop(self) -> bool:
+        """This learner, which the others may not know yet."""
+        return self._signals.received is not None or self._is_out_of_time
+
+    @property
+    def _is_out_of_time(self) -> bool:
+        return time.monotonic() >= self._deadline
 
     def share_done(self) -> float:
         return self._metrics.steps / self._config.total_steps
@@ -54,14 +66,16 @@ class Consensus:
             is_row_due,
             is_row_due and is_save_due,
             self._is_leaving,
+            self._is_out_of_time,
             *(self._signals.received == number for number in _SIGNALS),
         ]
 
     def settle(self, totals: list[int]) -> None:
-        steps, row, save, leaving, *signalled = totals
+        steps, row, save, leaving, out_of_time, *signalled = totals
         self._metrics.settle_steps(steps)
         self.is_row_due, self.is_save_due = bool(row), bool(save)
         self.is_anyone_leaving, self.are_all_leaving = leaving > 0, leaving == self._place.size
+        self.is_interrupted |= bool(out_of_time) and self.share_done() < 1
         for number, count in zip(_SIGNALS, signalled, strict=True):
             if count:
                 self.is_interrupted = True

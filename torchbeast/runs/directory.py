@@ -1,7 +1,6 @@
 """SAVEDIR/XPID: finding it, making it and holding it."""
 
 import contextlib
-import fcntl
 import itertools
 import os
 import time
@@ -9,15 +8,37 @@ from pathlib import Path
 from typing import Any
 
 from torchbeast.errors import UsageError
+from torchbeast.runs.lease import Lease
 from torchbeast.runs.metadata import read_metadata
 
 CHECKPOINT = "model.tar"
+BEST = "best.tar"
+RECENT = "checkpoints"
 METADATA = "meta.json"
 MESSAGES = "out.log"
 
 
 def expand(savedir: str) -> Path:
     return Path(os.path.expandvars(savedir)).expanduser()
+
+
+def find_checkpoint(run: str, savedir: str) -> Path:
+    """`run` is a checkpoint, a run directory, or the name of one in `savedir`."""
+    for path in (expand(run), expand(savedir) / run):
+        for candidate in (path, path / CHECKPOINT):
+            if os.path.isfile(candidate):  # noqa: PTH113
+                return candidate
+    raise UsageError(
+        f"There is no checkpoint at {run}, here or in {savedir}. Give a run directory that has a "
+        f"{CHECKPOINT}."
+    )
+
+
+def settings_of(run: str, savedir: str) -> dict[str, Any]:
+    """Those of the run that a checkpoint is from; {} for one that was taken out of its run."""
+    folder = find_checkpoint(run, savedir).parent
+    path = (folder.parent if folder.name == RECENT else folder) / METADATA
+    return read_metadata(path)["args"] if path.exists() else {}
 
 
 def resumed_metadata(savedir: str, xpid: str | None, names_env: bool) -> dict[str, Any]:
@@ -44,22 +65,13 @@ class RunDirectory:
             self.xpid = xpid or self._claim_new_name()
             self.path = (self._savedir / self.xpid).resolve()
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = (self.path / MESSAGES).open("a")
+            self.lease = Lease(self.path)
         except OSError as error:
             raise UsageError(
                 f"Cannot write to {error.filename}: {error.strerror}. Change --savedir or --xpid."
             ) from None
         if self.xpid == "latest":
             self.xpid = self.path.name
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self.close()
-            raise UsageError(
-                f"Another run is writing to {self.path}. Stop it, or choose another --xpid."
-            ) from None
-        except OSError:
-            pass  # Some cluster file systems have no locks.
 
     def mark_as_latest(self) -> None:
         link = self._savedir / "latest"
@@ -70,7 +82,7 @@ class RunDirectory:
             link.symlink_to(self.path)
 
     def close(self) -> None:
-        self._lock.close()
+        self.lease.release()
 
     def _claim_new_name(self) -> str:
         stem = time.strftime("torchbeast-%Y%m%d-%H%M%S")

@@ -8,9 +8,13 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, SupportsFloat
 
+from torch import Tensor
+
 from torchbeast._core import RolloutSummary
+from torchbeast.envs.tasks import Tasks
 from torchbeast.errors import UsageError
 from torchbeast.journal import News
+from torchbeast.runs.task_scores import TaskScores
 
 # More would pass the 131,072 characters at which Python's csv module refuses a cell.
 MAX_LISTED_RETURNS = 4096
@@ -30,6 +34,7 @@ class _Report:
     steps: int = 0
     episode_step_sum: int = 0
     returns: list[list[float]] = dataclasses.field(default_factory=list)  # For each rollout.
+    tasks: list[list[int]] = dataclasses.field(default_factory=list)  # Of those, if several.
     length_sum: int = 0
     lag_sum: float = 0.0
     max_lag: int = 0
@@ -46,23 +51,28 @@ class _Report:
 class Metrics:
     """`steps` grows at a sync. Episodes and the tallies are counted when a row is made."""
 
-    def __init__(self) -> None:
+    def __init__(self, tasks: Tasks) -> None:
         self.steps = self.unsettled_steps = self.rollouts = self.episodes = 0
         self.updates = self.skipped_updates = self.dropped_columns = 0
         self.env_faults = self.server_faults = 0
         self._recent_returns: deque[float] = deque(maxlen=100)
+        self._tasks, self._by_task = tasks, TaskScores(tasks.names)
         self._report, self._reported_at = _Report(), time.monotonic()
         self._reserved = {"_tick", "_time", *self._row([self._report], [])} - set(_LOSS_COLUMNS)
+        self._reserved.update(self._by_task.add([], []))
 
     @property
     def seconds_since_row(self) -> float:
         return time.monotonic() - self._reported_at
 
-    def add_rollout(self, summary: RolloutSummary) -> None:
+    def add_rollout(self, summary: RolloutSummary, env_id: Tensor) -> None:
         report = self._report
         report.steps += summary.valid_steps
         report.episode_step_sum += summary.episode_step_sum
         report.returns.append(summary.episode_returns)
+        if len(self._tasks.names) > 1:
+            env_ids = env_id.tolist()
+            report.tasks.append([self._tasks.of(env_ids[at]) for at in summary.episode_columns])
         report.length_sum += summary.episode_length_sum
         report.lag_sum += self.rollouts - summary.mean_version
         report.max_lag = max(report.max_lag, self.rollouts - summary.oldest_version)
@@ -103,23 +113,26 @@ class Metrics:
         reports = [_Report(**report) for report in taken]
         if not any(r.returns or r.values or r.env_faults or r.server_faults for r in reports):
             return None
-        # Rollout by rollout, so that the last 100 episodes are not all of the last learner.
-        in_turn = itertools.zip_longest(*(report.returns for report in reports), fillvalue=[])
-        returns = [value for parts in in_turn for part in parts for value in part]
+        returns = _in_turn([report.returns for report in reports])
+        tasks = _in_turn([report.tasks for report in reports])
         self.episodes += len(returns)
         for name in _TALLIES:
             setattr(self, name, getattr(self, name) + sum(getattr(r, name) for r in reports))
         self._recent_returns += returns
-        return self._row(reports, returns)
+        return self._row(reports, returns) | self._by_task.add(tasks, returns)
 
     def state_dict(self) -> dict[str, Any]:
         counters = {name: getattr(self, name) for name in _COUNTERS}
-        return counters | {"recent_returns": list(self._recent_returns)}
+        return counters | {
+            "recent_returns": list(self._recent_returns),
+            "recent_returns_by_task": self._by_task.state_dict(),
+        }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         for name in _COUNTERS:
             setattr(self, name, saved[name])
         self._recent_returns.extend(saved["recent_returns"])
+        self._by_task.load_state_dict(saved["recent_returns_by_task"])
 
     def _row(self, reports: Sequence[_Report], returns: list[float]) -> dict[str, Any]:
         def total(name: str) -> Any:
@@ -146,6 +159,12 @@ class Metrics:
             "servers_up": total("servers_up"),
             **_merge_values(reports),
         }
+
+
+def _in_turn(by_learner: Sequence[list[list[Any]]]) -> list[Any]:
+    """Rollout by rollout, so that the last 100 episodes are not all of the last learner."""
+    turns = itertools.zip_longest(*by_learner, fillvalue=[])
+    return [value for parts in turns for part in parts for value in part]
 
 
 def _merge_values(reports: Sequence[_Report]) -> dict[str, float]:

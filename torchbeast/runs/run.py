@@ -5,6 +5,7 @@ import math
 import statistics
 import time
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from torchbeast.runs.metrics import Metrics
 from torchbeast.runs.record import Record
 
 MAX_SKIPS_IN_A_ROW = 100
+_EVAL_SCORE = "eval/mean_return"
 
 
 class Run:
@@ -40,6 +42,10 @@ class Run:
     ) -> None:
         self.path, self.config, self.metrics = path, config, metrics
         self.last_row: dict[str, Any] = {}
+        self.env_options: dict[str, Any] = {}
+        # Takes a function that says when to stop, and returns columns for the log.
+        self.examiner: Callable[[Callable[[], bool]], dict[str, float]] | None = None
+        self._evaluated_at = metrics.steps
         self._updater, self._consensus = updater, consensus
         self._learners, self._record = learners, record
         self._journal = journal
@@ -66,10 +72,10 @@ class Run:
 
     def _may_stop_alone(self) -> bool:
         """One of several must go on to the next sync, where the others hear of its signal."""
-        return self._learners.size == 1 and self._consensus.has_own_signal
+        return self._learners.size == 1 and self._consensus.wants_to_stop
 
     def take_in(self, rollout: Rollout, summary: RolloutSummary) -> None:
-        self.metrics.add_rollout(summary)
+        self.metrics.add_rollout(summary, rollout.env_id)
         self._owes_sync = True
         info = rollout.steps.info
         for key in self.config.info_keys:
@@ -105,6 +111,8 @@ class Run:
         if self._owes_sync or self._may_stop_alone():
             strategy.skip_step()
             self._owes_sync = False
+        if self._is_evaluation_due():
+            self._evaluate()
         if consensus.is_over:
             return False
         if consensus.is_row_due:
@@ -119,10 +127,12 @@ class Run:
     def close(self, is_failing: bool) -> None:
         """A rank that fails must not talk: the others are elsewhere, or gone."""
         is_whole = is_saved = False
+        if self._learners.size == 1:
+            self.examiner = None
         try:
             if not is_failing or self._learners.size == 1:
                 self._leave_together()
-                self._write_last_row(self._learners)
+                self._write_row_now(self._learners)
                 is_whole = True
                 is_saved = self._save()
                 # No rank exits, which torchrun may take for a failure, before that is done.
@@ -130,12 +140,30 @@ class Run:
         finally:
             try:
                 if self._record and not is_whole and self._updater.strategy.is_replicated:
-                    self._write_last_row(None)
+                    self._write_row_now(None)
                     is_saved = self._save()
             finally:
                 if self._record:
                     is_good = is_whole and not (is_failing or self._consensus.is_interrupted)
                     self._record.close(self.metrics, self.last_row, is_saved, is_good)
+
+    def _is_evaluation_due(self) -> bool:
+        interval, steps, consensus = self.config.eval_interval, self.metrics.steps, self._consensus
+        if not interval or consensus.is_interrupted or consensus.is_anyone_leaving:
+            return False
+        has_just_finished = steps >= self.config.total_steps > self._evaluated_at
+        return has_just_finished or steps // interval > self._evaluated_at // interval
+
+    def _evaluate(self) -> None:
+        self._evaluated_at = self.metrics.steps
+        if self.examiner and (columns := self.examiner(lambda: self._consensus.wants_to_stop)):
+            self.metrics.add_values(columns)
+            self._write_row_now(self._learners)
+            self.say(f"Step {self.metrics.steps}: evaluated at {columns[_EVAL_SCORE]:.6g}.")
+            if not self.config.disable_checkpoint:
+                contents = self._checkpoint()
+                if self._record:
+                    self._record.save_if_best(_EVAL_SCORE, contents)
 
     def _leave_together(self) -> None:
         # If this rank alone broke out of its loop, it must do what the others do until they hear.
@@ -145,7 +173,7 @@ class Run:
         while not self._consensus.are_all_leaving:
             self._updater.strategy.sync()
 
-    def _write_last_row(self, learners: Group | None) -> None:
+    def _write_row_now(self, learners: Group | None) -> None:
         time.sleep(max(0.0, ROW_SECONDS - self.metrics.seconds_since_row))
         self._write_row(learners)
 
@@ -172,10 +200,21 @@ class Run:
         # A run that failed before its first rollout must not bind its name to its settings.
         if self.config.disable_checkpoint or self.metrics.rollouts == 0:
             return False
-        learned = self._updater.state_dict()
+        contents = self._checkpoint()
         if self._record:
-            self._record.save(learned, self.last_row, self.metrics.state_dict())
+            self._record.save(contents)
+            if not self.config.eval_interval:
+                self._record.save_if_best("mean_return_100", contents)
         return True
+
+    def _checkpoint(self) -> dict[str, Any]:
+        """Every rank must call it, unless the strategy is replicated."""
+        return self._updater.state_dict() | {
+            "flags": self.config.model_dump(mode="json"),
+            "stats": self.last_row,
+            "counters": self.metrics.state_dict(),
+            "env_options": self.env_options,
+        }
 
     def _count_skip(self) -> None:
         self.metrics.skipped_updates += 1

@@ -1,24 +1,26 @@
-"""Turns Ctrl-C and SIGTERM into a request to stop between two updates."""
+"""Turns Ctrl-C, SIGTERM and a scheduler's warning into a request to stop between two updates."""
 
 import signal
 import threading
 from types import FrameType
 from typing import Any
 
+from torchbeast.stopping import STOP_SIGNALS, WARNING_SIGNALS, pass_on
+
 
 class StopSignals:
-    """Holds back the first signal until `release`. A second one acts at once, as it would have."""
+    """Holds back the first signal until `release`. A second Ctrl-C or SIGTERM acts at once."""
 
     def __init__(self, is_launched: bool) -> None:
         # A launcher passes on the SIGTERM that a whole job gets, so a rank may get it twice.
-        self._holds_every_sigterm = is_launched
+        self._always_held = {*WARNING_SIGNALS, *[signal.SIGTERM] * is_launched}
         self.received: signal.Signals | None = None
         self._earlier: dict[signal.Signals, Any] = {}
 
-    def hold(self) -> None:
+    def hold(self, numbers: tuple[signal.Signals, ...] = STOP_SIGNALS) -> None:
         # Python delivers signals to the main thread only.
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in numbers:
                 # A shell ignores SIGINT for what it starts in the background.
                 if signal.getsignal(number) != signal.SIG_IGN:
                     self._earlier[number] = signal.signal(number, self._note)
@@ -29,17 +31,16 @@ class StopSignals:
 
     def release(self, is_failing: bool) -> None:
         """Puts the earlier handlers back, and hands them the signal that was held."""
-        self._restore()
+        while self._earlier:
+            signal.signal(*self._earlier.popitem())
         # When one learner fails, torchrun sends all SIGTERM, which must not hide the error.
         if self.received and not is_failing:
-            signal.raise_signal(self.received)
+            pass_on(self.received)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self.adopt(signal.Signals(number))
-        for held, handler in self._earlier.items():
-            if not (held == signal.SIGTERM and self._holds_every_sigterm):
-                signal.signal(held, handler)
-
-    def _restore(self) -> None:
-        while self._earlier:
-            signal.signal(*self._earlier.popitem())
+        # After a warning comes SIGTERM, which must not cut the save short.
+        if number in STOP_SIGNALS:
+            for held, handler in self._earlier.items():
+                if held not in self._always_held:
+                    signal.signal(held, handler)

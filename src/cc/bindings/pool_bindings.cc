@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -59,6 +60,13 @@ std::vector<double> episode_returns(const RolloutSummary& summary) {
   return returns;
 }
 
+std::vector<size_t> episode_columns(const RolloutSummary& summary) {
+  std::vector<size_t> columns;
+  columns.reserve(summary.tally.episodes.size());
+  for (const Episode& episode : summary.tally.episodes) columns.push_back(episode.column);
+  return columns;
+}
+
 int64_t episode_length_sum(const RolloutSummary& summary) {
   int64_t sum = 0;
   for (const Episode& episode : summary.tally.episodes) sum += episode.length;
@@ -72,6 +80,7 @@ void bind_summary(py::module_& module) {
       .def_property_readonly("episode_step_sum",
                              [](const RolloutSummary& self) { return self.tally.episode_step_sum; })
       .def_property_readonly("episode_returns", &episode_returns)
+      .def_property_readonly("episode_columns", &episode_columns)
       .def_property_readonly("episode_length_sum", &episode_length_sum)
       .def_readonly("oldest_version", &RolloutSummary::oldest_version)
       .def_readonly("mean_version", &RolloutSummary::mean_version)
@@ -127,14 +136,15 @@ void bind_notice(py::module_& module) {
 
 void add_group(BorrowingPool& pool, int64_t id, std::shared_ptr<Link> link,
                std::vector<int64_t> env_ids, std::string initial_state, double timeout,
-               const std::vector<std::array<size_t, 4>>& frame_stacks) {
+               const std::vector<std::array<size_t, 4>>& frame_stacks,
+               std::optional<std::string> env_options) {
   std::vector<FrameStack> stacks;
   stacks.reserve(frame_stacks.size());
   for (const auto& [leaf, outer, depth, inner] : frame_stacks) {
     stacks.push_back({leaf, outer, depth, inner});
   }
   pool.add_group({id, std::move(link), std::move(env_ids), std::move(initial_state), timeout,
-                  std::move(stacks)});
+                  std::move(stacks), std::move(env_options)});
 }
 
 }  // namespace
@@ -149,7 +159,9 @@ void bind_pool(py::module_& module) {
            py::arg("store").none(false), py::kw_only(), py::arg("capacity"), py::arg("steps"),
            py::arg("state"), py::arg("answers"), py::arg("next_state"), py::arg("lockstep"))
       .def("add_group", &add_group, py::arg("id"), py::arg("link"), py::arg("env_ids"),
-           py::arg("initial_state"), py::arg("timeout"), py::arg("frame_stacks"))
+           py::arg("initial_state"), py::arg("timeout"), py::arg("frame_stacks"),
+           py::arg("env_options"))
+      .def("set_env_options", &ActorPool::set_env_options, py::arg("json"))
       .def("remove_group", &ActorPool::remove_group, py::arg("id"))
       .def("notice_descriptor", [](BorrowingPool& pool) { return pool.notices().descriptor(); })
       .def("take_notices", [](BorrowingPool& pool) { return pool.notices().take(); })

@@ -42,6 +42,7 @@ void SharedMemoryLink::send(ConstBytes actions) {
     throw std::invalid_argument("the actions do not fit the shared memory");
   }
   std::memcpy(region_.data + kHeaderSize, actions.data(), actions.size());
+  store<uint64_t>(region_.data, actions.size());
   const char wake_up = 0;
   ::send(socket_.get(), &wake_up, 1, MSG_DONTWAIT | MSG_NOSIGNAL);
 }

@@ -12,8 +12,8 @@ namespace torchbeast {
 // region and then sends one byte on a socket, whose end also tells either side
 // that the other has died. torchbeast/envs/shared_memory.py is the far end.
 //
-// The region: the reply's size (uint64), where the reply starts (uint64), the
-// actions, the reply.
+// The region: the size of what was last written (uint64), where the reply starts
+// (uint64), the actions, the reply.
 class SharedMemoryLink : public Link {
  public:
   static constexpr size_t kHeaderSize = 16;

@@ -55,6 +55,11 @@ void ActorPool::remove_group(int64_t id) {
   requested_.wake();
 }
 
+void ActorPool::set_env_options(std::string json) {
+  const std::scoped_lock lock(mutex_);
+  new_env_options_ = std::move(json);
+}
+
 void ActorPool::close() {
   store_->close();
   const std::scoped_lock lock(mutex_);
@@ -86,7 +91,9 @@ bool ActorPool::apply_requests() {
   std::unique_lock lock(mutex_);
   if (closed_) return false;
   auto requests = std::exchange(requests_, {});
+  auto env_options = std::exchange(new_env_options_, std::nullopt);
   lock.unlock();
+  if (requests.empty() && !env_options) return true;
 
   for (GroupOptions& request : requests) {
     const auto found = std::find_if(groups_.begin(), groups_.end(),
@@ -94,6 +101,8 @@ bool ActorPool::apply_requests() {
     if (found != groups_.end()) erase(found->get());
     if (request.link) join(std::move(request));
   }
+  if (env_options) env_options_ = std::move(*env_options);
+  for (const auto& group : groups_) group->set_env_options(env_options_);
   return true;
 }
 

@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <string>
 #include <unordered_map>
 #include <vector>
 
@@ -32,6 +33,9 @@ class ActorPool {
   // envs, and go on with an invalid step.
   void add_group(GroupOptions options);
   void remove_group(int64_t id);
+
+  // From the next batch on, every group that takes options is sent these.
+  void set_env_options(std::string json);
 
   // A group that fails leaves the pool by itself, and says so here.
   Notices& notices() { return notices_; }
@@ -71,9 +75,11 @@ class ActorPool {
   std::vector<Group*> ready_;  // Oldest first, so that none starves.
   std::vector<Share> shares_;
   size_t batch_rows_ = 0;
+  std::string env_options_;
 
   std::mutex mutex_;                    // Guards all that follows.
   std::vector<GroupOptions> requests_;  // One with no link leaves.
+  std::optional<std::string> new_env_options_;
   bool closed_ = false;
 };
 

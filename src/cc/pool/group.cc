@@ -64,6 +64,12 @@ void Group::check_resets() const {
   }
 }
 
+void Group::set_env_options(const std::string& env_options) {
+  if (!options_.env_options || options_.env_options == env_options) return;
+  options_.env_options = env_options;
+  owes_env_options_ = true;
+}
+
 size_t Group::waiting_rows() const {
   return stage_ == Stage::kAllEnvs ? size() : reply_.final_observations.envs.size();
 }
@@ -128,7 +134,11 @@ void Group::send_actions() {
     }
     array += padded(size() * value_size);
   }
-  options_.link->send(actions_);
+  if (std::exchange(owes_env_options_, false)) {
+    options_.link->send(actions_ + options_event(options_.env_options.value_or("")));
+  } else {
+    options_.link->send(actions_);
+  }
   stage_ = Stage::kAwaitingReply;
   sent_at_ = Clock::now();
 }

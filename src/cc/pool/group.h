@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -25,6 +26,8 @@ struct GroupOptions {
   std::string initial_state;   // One packed state for each env.
   double timeout_seconds = 0;  // After which a reply is overdue. May be infinite.
   std::vector<FrameStack> frame_stacks;
+  // Those that its hello had; nothing if its server takes none.
+  std::optional<std::string> env_options = std::nullopt;
 };
 
 // The envs behind one link, on their way round: reply, batch, actions, reply.
@@ -48,6 +51,9 @@ class Group {
   double seconds_left(Clock::time_point now) const;
   // Takes the reply if it has come. Throws LinkError if it is bad, or none will.
   bool receive(Clock::time_point now);
+
+  // Sends them with the next actions, if they are new to the group.
+  void set_env_options(const std::string& env_options);
 
   // The rows that wait for a batch, and how many of them finish a column.
   size_t waiting_rows() const;
@@ -77,6 +83,7 @@ class Group {
   std::string actions_;
   Stage stage_ = Stage::kAwaitingReply;
   Clock::time_point sent_at_ = Clock::now();
+  bool owes_env_options_ = false;
   bool is_overdue_ = false;
   int64_t steps_ = -1;             // The first reply is the reset.
   std::vector<int64_t> built_at_;  // Each env's, in steps.

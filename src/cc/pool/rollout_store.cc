@@ -141,11 +141,12 @@ RolloutSummary RolloutStore::summarise(const Columns& columns) const {
   summary.oldest_version = std::numeric_limits<int64_t>::max();
   int64_t version_sum = 0;
   Tally& total = summary.tally;
-  for (const auto& column : columns) {
+  for (size_t b = 0; b < columns.size(); ++b) {
+    const auto& column = columns[b];
     const Tally& part = column->tally;
     total.valid_steps += part.valid_steps;
     total.episode_step_sum += part.episode_step_sum;
-    total.episodes.insert(total.episodes.end(), part.episodes.begin(), part.episodes.end());
+    for (const Episode& episode : part.episodes) total.episodes.emplace_back(episode).column = b;
     summary.oldest_version = std::min(summary.oldest_version, version(*column, 0));
     for (size_t t = 0; t < unroll_length_; ++t) version_sum += version(*column, t);
   }

@@ -87,6 +87,14 @@ void read_replacements(Reader& reader, size_t count, size_t num_envs, StepsReply
 
 }  // namespace
 
+std::string options_event(const std::string& json) {
+  std::string bytes(sizeof(EventHeader), '\0');
+  store(bytes.data(), EventHeader{1, static_cast<uint32_t>(json.size())});
+  bytes += json;
+  bytes.resize(padded(bytes.size()));
+  return bytes;
+}
+
 ReplyFormat::ReplyFormat(size_t group_size, Fields leaves, std::vector<FrameStack> stacks)
     : num_envs(group_size),
       observation(std::move(leaves)),

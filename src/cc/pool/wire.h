@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "bytes.h"
@@ -40,9 +41,13 @@ struct ReplyFormat {
   std::vector<FrameStack> frame_stacks;
 };
 
+// The one event that may follow a group's actions.
+std::string options_event(const std::string& json);
+
 struct Episode {
   double total_reward = 0;
   int64_t length = 0;
+  size_t column = 0;  // Set once it is in a rollout.
 };
 
 // One reply of a group. It points into the bytes that it was decoded from.

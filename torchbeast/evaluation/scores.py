@@ -1,0 +1,59 @@
+"""How many episodes are played, and what they add up to."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from torchbeast.config import Config
+from torchbeast.envs.tasks import Tasks
+from torchbeast.evaluation.episodes import Episode
+
+_MAX_DEFAULT_ENVS = 32
+
+
+def count_envs(config: Config) -> tuple[int, int]:
+    """The number of envs, and of episodes in each. Their product is at least --eval_episodes."""
+    num_tasks = len(Tasks.names_in(config.env))
+    of_each_task = math.ceil(config.eval_episodes / num_tasks)
+    if config.eval_num_actors:
+        envs_of_each = math.ceil(config.eval_num_actors / num_tasks)
+    else:
+        most = max(1, min(_MAX_DEFAULT_ENVS, config.num_actors) // num_tasks)
+        envs_of_each = max(count for count in range(1, most + 1) if of_each_task % count == 0)
+    return envs_of_each * num_tasks, math.ceil(of_each_task / envs_of_each)
+
+
+def summarise(episodes: Sequence[Episode], tasks: Tasks) -> dict[str, Any]:
+    """As JSON data. The pooled figures, and `tasks` with the same for each if there are several."""
+    episodes = sorted(episodes, key=lambda episode: episode.env_id)
+    by_task = {
+        name: _figures([e for e in episodes if tasks.of(e.env_id) == task])
+        for task, name in enumerate(tasks.names)
+    }
+    return _figures(episodes) | ({"tasks": by_task} if len(by_task) > 1 else {})
+
+
+def _figures(episodes: Sequence[Episode]) -> dict[str, Any]:
+    returns = [episode.total_reward for episode in episodes]
+    mean, interval = statistics.fmean(returns), None
+    if (count := len(returns)) > 1:
+        radius = student_quantile(0.975, count - 1) * float(np.std(returns, ddof=1)) / count**0.5
+        interval = [mean - radius, mean + radius]
+    return {
+        "mean_return": mean,
+        "ci95": interval,
+        "episodes": count,
+        "cut_episodes": sum(episode.is_cut for episode in episodes),
+        "mean_length": statistics.fmean(episode.length for episode in episodes),
+        "returns": returns,
+    }
+
+
+def student_quantile(probability: float, freedom: int) -> float:
+    """With t = sqrt(freedom) * tan(angle), the angle's density is cos(angle) ** (freedom - 1)."""
+    edges = np.linspace(-np.pi / 2, np.pi / 2, 200_001)
+    cumulative = (np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1)).cumsum()
+    return freedom**0.5 * math.tan(np.interp(probability, cumulative / cumulative[-1], edges[1:]))

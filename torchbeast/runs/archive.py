@@ -1,0 +1,40 @@
+"""The checkpoints beside model.tar: the last few, and the best."""
+
+import math
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torchbeast.runs.checkpoints import load_checkpoint, save_checkpoint
+from torchbeast.runs.directory import BEST, CHECKPOINT, RECENT
+from torchbeast.runs.files import remove_partial_files, replace_atomically
+
+
+class Archive:
+    def __init__(self, folder: Path, keep: int) -> None:
+        self._folder, self._keep = folder, keep
+        remove_partial_files(folder / RECENT)
+        # Read from the file itself: after a kill, it may be newer than model.tar.
+        best = load_checkpoint(folder / BEST) if (folder / BEST).exists() else {}
+        self._best: dict[str, float] = best.get("score", {})
+
+    def keep_latest(self, step: int) -> None:
+        """A copy, so that writing over model.tar by hand cannot change it."""
+        if not self._keep:
+            return
+        (recent := self._folder / RECENT).mkdir(exist_ok=True)
+        path = recent / f"step-{step}.tar"
+        with (self._folder / CHECKPOINT).open("rb") as latest, replace_atomically(path) as copy:
+            shutil.copyfileobj(latest, copy)
+        steps = (found.stem.removeprefix("step-") for found in recent.glob("step-*.tar"))
+        # Later ones are of a history that a restored model.tar has left, and stay.
+        earlier = sorted(int(text) for text in steps if text.isdecimal() and int(text) <= step)
+        for old in earlier[: -self._keep]:
+            (recent / f"step-{old}.tar").unlink(missing_ok=True)
+
+    def keep_if_best(self, column: str, score: float, contents: Mapping[str, Any]) -> None:
+        """A score of another `column` than the best's cannot be compared, and takes its place."""
+        if score > self._best.get(column, -math.inf):
+            save_checkpoint(self._folder / BEST, {**contents, "score": {column: score}})
+            self._best = {column: score}

@@ -1,0 +1,16 @@
+"""The signals that end a run, and how each is passed on once the run has saved."""
+
+import os
+import signal
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# A scheduler sends one to a whole job, some time before it ends the job.
+WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+# 75: the run is saved but not finished, so start it again.
+REQUEUE_STATUS = os.EX_TEMPFAIL
+
+
+def pass_on(number: int) -> None:
+    if number in WARNING_SIGNALS and not callable(signal.getsignal(number)):
+        raise SystemExit(REQUEUE_STATUS)
+    signal.raise_signal(number)
