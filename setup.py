@@ -24,6 +24,9 @@ class BuildWithStubs(build_py):
         sources = ["--proto_path=torchbeast/envs=proto", "torchbeast/envs/batched_env.proto"]
         if protoc.main(["protoc", *outputs, *sources]) != 0:
             sys.exit("protoc could not compile proto/batched_env.proto")
+        descriptors = f"--descriptor_set_out={target}/torchbeast/envs/rpcenv_pb2.bin"
+        if protoc.main(["protoc", descriptors, "--proto_path=proto", "rpcenv.proto"]) != 0:
+            sys.exit("protoc could not compile proto/rpcenv.proto")
 
 
 class BuildWithCMake(build_ext):

@@ -166,6 +166,6 @@ def test_an_open_server_takes_a_flag():
     result = run("polybeast_env", "--env", "CartPole-v1", "--address", "0.0.0.0:0")
     assert (result.returncode, result.stdout) == (2, "")
     assert "--insecure" in result.stderr
-    assert is_private(ServerConfig().address)
+    assert is_private(ServerConfig().pipes_basename)
     assert all(map(is_private, ["localhost:1", "[::1]:1", "127.3.2.1:1", "unix:/a:1"]))
     assert not any(map(is_private, ["[::]:1", "192.0.2.1:1", "localhost.example:1", "0:1"]))

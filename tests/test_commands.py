@@ -56,7 +56,7 @@ def test_a_server_started_by_hand_trains_a_learner(run_dir, native, link):
 
 def test_pipes_basename_serves_one_unix_socket(tmp_path_factory, make_learner):
     basename = f"unix:{tmp_path_factory.mktemp('s')}/env"
-    flags = ["--env", "CartPole-v1", "--pipes_basename", basename]
+    flags = ["--env", "CartPole-v1", "--pipes_basename", basename, "--num_servers", 1]
     with started("polybeast_env", *flags, stdout=subprocess.PIPE) as server:
         assert server.stdout.readline() == f"Server listening on {basename}.0\n"
         assert "address in use" in run("polybeast_env", *flags).stderr

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchbeast.command_line import exit_on_error, parse_flags_and_run
-from torchbeast.config import EvalCommand
+from torchbeast.command_settings import EvalCommand
 from torchbeast.errors import UsageError
 
 _USAGE = """usage: torchbeast COMMAND RUN [--FLAG VALUE ...]

@@ -71,8 +71,11 @@ def _flag_options(field: FieldInfo) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def exit_on_error(command: str) -> Iterator[None]:
+def exit_on_error(command: str, is_command: bool = True) -> Iterator[None]:
     """Ends the command without a traceback of ours where one would tell the user nothing."""
+    if not is_command:
+        yield
+        return
     try:
         yield
     except (UsageError, EnvError, CollectiveError, SaveError) as error:

@@ -9,6 +9,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from torchbeast.errors import UsageError, did_you_mean
 
+OLD_SAVEDIR = "~/palaas/torchbeast"
+
 _NEEDS_OBJECT = """it must be a JSON object, such as '{"size": 7}'"""
 
 
@@ -289,7 +291,29 @@ class RunSettings(Settings):
     """Threads for each torch operation. By default, half the cores that no server uses."""
 
 
+class OldSettings(Settings):
+    """From the 2019 TorchBeast"""
+
+    mode: Literal["train", "test", "test_render"] = "train"
+    """test plays 10 greedy episodes from the checkpoint of --xpid, and test_render shows them."""
+    pipes_basename: str | None = None
+    """unix:PATH, for servers on unix:PATH.0, unix:PATH.1 and so on."""
+    num_actions: Annotated[Count, Field(le=2**24)] | None = None
+    """Use only the env's first actions. For an env that does not say how many it has, 6."""
+    write_profiler_trace: bool = False
+    """Write a trace of the first rollouts to the current folder."""
+    status_line: Literal["short", "polybeast", "monobeast"] = "short"
+    """The form of the line that is logged every five seconds."""
+    num_learner_threads: Count = 2
+    """Has no effect."""
+    num_inference_threads: Count = 2
+    """Has no effect."""
+    num_buffers: Count | None = None
+    """Has no effect."""
+
+
 class Config(
+    OldSettings,
     RunSettings,
     LearnerSettings,
     EvaluationSettings,
@@ -305,42 +329,11 @@ class Config(
 class ServerConfig(AccessSettings, EnvSettings):
     """Server"""
 
-    address: str = "127.0.0.1:4431"
+    address: str | None = None
     """HOST:PORT or unix:PATH to listen on. Port 0 takes a free one."""
-    pipes_basename: str | None = None
-    """unix:PATH, to listen on unix:PATH.0 and so on in place of --address."""
-    num_servers: Annotated[Count, Field(le=1024)] = 1
-    """Server processes, on the port of --address and those after it. Each uses one core."""
+    pipes_basename: str = "unix:/tmp/polybeast"
+    """Without --address, it listens on this with .0, .1 and so on."""
+    num_servers: Annotated[Count, Field(le=1024)] | None = None
+    """Processes, each on one core and the next port. By default 1 with --address, or else 4."""
     insecure: bool = False
     """Listen beyond loopback with neither a token nor TLS."""
-
-
-class EvalCommand(AccessSettings):
-    """Evaluation"""
-
-    episodes: Count = 100
-    """Episodes to play, rounded up so that every env plays equally many."""
-    greedy: bool = False
-    """Take the most likely action in place of a sampled one."""
-    max_episode_steps: Count = 30_000
-    """Steps after which an episode is cut, and counted with its return so far."""
-    as_json: Annotated[bool, Field(alias="json")] = False
-    """Print one JSON object."""
-    seed: Annotated[Natural, Field(lt=2**63)] = 0
-    """Seeds the envs and the actions."""
-    env: str | None = None
-    """Another env with the same spaces, as polybeast takes it."""
-    env_kwargs: JsonObject = {}
-    """A JSON object of arguments for the env's constructor."""
-    env_options: JsonObject = {}
-    """A JSON object that every reset gets as `options`."""
-    agent: str | None = None
-    """Where the run's custom agent is now, as module:Class."""
-    num_actors: Annotated[Count, Field(le=2**20)] | None = None
-    """Envs that play. By default, up to 32."""
-    num_servers: Annotated[Natural, Field(le=1024)] | None = None
-    """Server processes; 0 steps envs in this one."""
-    env_servers: Servers = ()
-    """Running servers to use. By default, those of the run, unless --env is given."""
-    disable_cuda: bool = False
-    """Use the CPU even if there is a GPU."""

@@ -15,13 +15,17 @@ _PYPI_NAMES = {"ale_py": "ale-py", "cv2": "opencv-python", "PIL": "pillow", "yam
 
 
 def lazy_exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
-    """A `__getattr__` that loads each name from its submodule, or is the submodule, on use."""
+    """A `__getattr__` that loads each name from its submodule, or is the submodule, on use.
+
+    A home may be `submodule:name`, for another name.
+    """
 
     def load(name: str) -> Any:
         if name not in homes:
-            raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        module = importlib.import_module(f"{package}.{homes[name]}")
-        return module if hasattr(module, "__path__") else getattr(module, name)
+            raise AttributeError(f"this module of {package} has no attribute {name!r}")
+        home, _, own_name = homes[name].partition(":")
+        module = importlib.import_module(f"{package}.{home}")
+        return module if hasattr(module, "__path__") else getattr(module, own_name or name)
 
     return load
 

@@ -6,6 +6,7 @@ import threading
 import time
 from typing import NamedTuple
 
+LOG_FORMAT = "[%(levelname)s:%(process)d %(module)s:%(lineno)d %(asctime)s] %(message)s"
 MAX_MESSAGES = 1000
 # An env's fault is told at most once in this long for each cause, and for so many causes.
 _QUIET_SECONDS, _MAX_CAUSES = 60.0, 20

@@ -1,5 +1,6 @@
 """Serves an env to learners. Ctrl-C or SIGTERM lets each group finish its step and close."""
 
+import argparse
 import asyncio
 import logging
 import os
@@ -9,24 +10,40 @@ import time
 from collections.abc import Sequence
 
 from torchbeast.command_line import exit_on_error, parse_flags
+from torchbeast.compat.flags import given_flags, make_parser, spell_out
 from torchbeast.config import ServerConfig
 from torchbeast.envs import child_server
 from torchbeast.envs.access import read_access
-from torchbeast.envs.addresses import check_address, is_private
+from torchbeast.envs.addresses import check_address, is_private, numbered_pipes
 from torchbeast.envs.factory import EnvFactory
 from torchbeast.envs.server import EnvServer
 from torchbeast.envs.server_process import pickle_factory
 from torchbeast.envs.server_team import serve_team
 from torchbeast.errors import UsageError
+from torchbeast.importing import lazy_exports
 from torchbeast.stopping import STOP_SIGNALS
 
+parser = make_parser("polybeast_env")
+__getattr__ = lazy_exports(
+    "torchbeast",
+    {
+        "Env": "envs.from_old_api:Mock",
+        **dict.fromkeys(("create_env", "serve"), "compat.env_servers"),
+    },
+)
 
-def main(argv: Sequence[str] | None = None) -> None:
-    argv = sys.argv[1:] if argv is None else argv
+
+def main(flags: argparse.Namespace | Sequence[str] | None = None) -> None:
+    """Takes what `parser` returned, or a command line."""
+    if isinstance(flags, argparse.Namespace):
+        _serve(ServerConfig(**given_flags("polybeast_env", flags)))
+        return
+    argv = sys.argv[1:] if flags is None else flags
     with exit_on_error("polybeast_env"):
         if argv and argv[0] == child_server.FROM_PARENT:
             child_server.serve_parent(int(argv[1]))
         else:
+            argv = spell_out(argv, "polybeast_env")
             _serve(parse_flags(ServerConfig, "polybeast_env", __doc__, argv))
 
 
@@ -62,18 +79,15 @@ def _announce(addresses: Sequence[str]) -> None:
 
 
 def _addresses(config: ServerConfig) -> list[str]:
-    numbers, basename = range(config.num_servers), config.pipes_basename
-    if basename is not None:
-        if "address" in config.model_fields_set:
-            raise UsageError("Give --address or --pipes_basename, not both.")
-        if not basename.startswith("unix:"):
-            raise UsageError("--pipes_basename must begin with unix:, as unix:/tmp/polybeast does.")
-        return [f"{basename}.{number}" for number in numbers]
-    address = check_address(config.address, "--address")
+    if config.address is None:
+        return numbered_pipes(config.pipes_basename, config.num_servers or 4)
+    if "pipes_basename" in config.model_fields_set:
+        raise UsageError("Give --address or --pipes_basename, not both.")
+    address, count = check_address(config.address, "--address"), config.num_servers or 1
     if address.startswith("unix:"):
-        return [address] if len(numbers) == 1 else [f"{address}.{number}" for number in numbers]
+        return [address] if count == 1 else numbered_pipes(address, count)
     host, _, first = address.rpartition(":")
-    ports = (int(first) and int(first) + number for number in numbers)
+    ports = (int(first) and int(first) + number for number in range(count))
     return [check_address(f"{host}:{port}", "--num_servers") for port in ports]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchbeast.config import AccessSettings, Config, EvaluationSettings
+from torchbeast.envs.addresses import numbered_pipes
 from torchbeast.errors import UsageError
 
 _ATARI_OF_IMPALA = {
@@ -71,6 +72,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "torchbeast": {
         **_ATARI_OF_IMPALA,
         "network": "resnet",
+        "status_line": "polybeast",
         "num_actors": 4,
         "total_steps": 100_000,
         "batch_size": 8,
@@ -81,7 +83,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 _IDS = {
-    "torchbeast": r".*NoFrameskip-v\d+",
+    "torchbeast": r".*NoFrameskip-v\d+|Mock|rpcenv",
     "atari": r"ALE/.*",
     "classic": r"(CartPole|Acrobot|MountainCar)-v\d+",
     "minatar": r"MinAtar/.*",
@@ -99,13 +101,13 @@ _FIXED_FOR_A_RUN = (
 )
 # A run that starts from another's weights takes these, unless they are given.
 _OF_THE_WEIGHTS = ("network", "use_lstm", "normalize_observations", "agent", "agent_kwargs")
-_OF_THE_TASK = ("env", "env_kwargs", "vector_env", "info_keys")
+_OF_THE_TASK = ("num_actions", "env", "env_kwargs", "vector_env", "info_keys")
 # Giving one of these puts the preset's or the saved value of the other aside.
 _RIVALS = (("num_servers", "env_servers"), ("shard", "sync_every"))
 # These say how one command runs, so a resume does not inherit them.
 _FOR_ONE_START = (
     *("backend", "rendezvous", "rank_table", "collective_timeout", "check_collectives"),
-    *("disable_checkpoint", "time_limit"),
+    *("disable_checkpoint", "time_limit", "pipes_basename", "write_profiler_trace"),
 )
 
 
@@ -126,11 +128,11 @@ def over_saved(given: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, 
 def over_source(given: Mapping[str, Any], source: Mapping[str, Any]) -> dict[str, Any]:
     """The `given` settings on top of those that a new run needs from its --init_from."""
     names = set(_OF_THE_WEIGHTS)
-    if given.get("agent", source["agent"]) != source["agent"]:
+    if given.get("agent", source.get("agent")) != source.get("agent"):
         names.remove("agent_kwargs")
     if not {"env", "env_servers"} & given.keys():
         names.update(_OF_THE_TASK)
-    return {name: source[name] for name in names} | dict(given)
+    return {name: source[name] for name in names if name in source} | dict(given)
 
 
 def complete(settings: Mapping[str, Any], is_continuous: bool = False) -> Config:
@@ -140,6 +142,10 @@ def complete(settings: Mapping[str, Any], is_continuous: bool = False) -> Config
     if is_continuous and (partial.preset, preset) == ("auto", "default"):
         preset = "continuous"
     config = Config(**layer(PRESETS[preset], {**settings, "preset": preset}))
+    # In 2019 each actor had a server, and there were four of both.
+    is_as_in_2019 = preset == "torchbeast" and not {"num_actors", "num_servers"} & settings.keys()
+    if is_as_in_2019 and not config.env_servers:
+        config = config.model_copy(update={"num_servers": config.num_actors})
     if "minibatches" not in settings and config.minibatches > config.batch_size:
         config = config.model_copy(update={"minibatches": config.batch_size})
     _check_together(config)
@@ -157,6 +163,10 @@ def unused_settings(given: Config, config: Config) -> list[str]:
         **dict.fromkeys(
             EvaluationSettings.model_fields, not config.eval_interval and "without --eval_interval"
         ),
+        **dict.fromkeys(
+            ("num_learner_threads", "num_inference_threads"), "any more; see --torch_threads"
+        ),
+        "num_buffers": "any more; see --max_learner_queue_size",
         "groups_per_server": config.deterministic and "with --deterministic",
         **dict.fromkeys(
             AccessSettings.model_fields, not config.env_servers and "without --env_servers"
@@ -196,6 +206,12 @@ def _check_together(config: Config) -> None:
         raise UsageError(
             "A server chooses what it runs. Give --env_kwargs and --vector_env to polybeast_env."
         )
+    if config.mode != "train":
+        raise UsageError(f"--mode {config.mode} is for the commands. Call `torchbeast eval`.")
+    if config.pipes_basename is not None:
+        numbered_pipes(config.pipes_basename, 0)
+        if config.env_servers or config.num_servers == 0:
+            raise UsageError("--pipes_basename names the sockets of local servers. Drop it.")
     if config.wandb_project and not importlib.util.find_spec("wandb"):
         raise UsageError("--wandb_project needs the package wandb: pip install wandb")
     if config.shard and config.sync_every > 1:

@@ -11,6 +11,7 @@ from torchbeast.acting.dialing import ask_env_names
 from torchbeast.collective.differences import check_same
 from torchbeast.collective.meeting import Meeting
 from torchbeast.config import AccessSettings, Config
+from torchbeast.envs import rpcenv
 from torchbeast.envs.factory import EnvFactory, EnvSource
 from torchbeast.envs.spaces import AnySpace, has_box
 from torchbeast.errors import UsageError
@@ -25,7 +26,7 @@ AgentSource = str | Callable[..., Any]
 # These describe a host, not the run.
 _MAY_DIFFER_BY_RANK = {
     *("num_learners", "backend", "rendezvous", "rank_table", "disable_cuda", "torch_threads"),
-    *("env_servers", "num_servers", "groups_per_server", "transport", "savedir"),
+    *("env_servers", "num_servers", "groups_per_server", "transport", "savedir", "pipes_basename"),
     *AccessSettings.model_fields,
     *("connect_timeout", "start_timeout", "step_timeout", "collective_timeout"),
 }
@@ -57,9 +58,12 @@ class Plan(NamedTuple):
             return self.config
         return self.config.model_copy(update={"env_options": self.earlier_metadata["env_options"]})
 
-    def fitted_to(self, action_space: AnySpace) -> "Plan":
+    def fitted_to(self, observation_space: AnySpace, action_space: AnySpace) -> "Plan":
         """An env of no known family gets its preset from its actions."""
         config = presets.complete(self.settings, has_box(action_space))
+        # A preset's network is for images.
+        if "network" not in self.settings and len(observation_space.shape or ()) != 3:
+            config = config.model_copy(update={"network": "auto"})
         warnings = self.warnings + presets.unused_settings(self.given, config)
         return self._replace(config=config, share=share_at(self.place, config), warnings=warnings)
 
@@ -100,6 +104,10 @@ def make_plan(
         settings["seed"] = random_seed
 
     served, asked_for = ask_env_names(Config(**settings)), settings.get("env")
+    # A 2019 server does not say what it serves, so the user may.
+    served = {
+        at: asked_for or name if name == rpcenv.ENV_NAME else name for at, name in served.items()
+    }
     if served:
         settings["env"] = statistics.mode(served.values())
     config = presets.complete(settings)

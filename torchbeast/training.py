@@ -18,6 +18,7 @@ from torchbeast.envs.options import encode_options
 from torchbeast.errors import UsageError
 from torchbeast.launching import count_learners_to_start, train_on_several
 from torchbeast.learners.placement import find_place
+from torchbeast.runs.directory import with_old_savedir
 from torchbeast.runs.signals import StopSignals
 from torchbeast.startup import AgentSource, make_plan, meet
 from torchbeast.stopping import WARNING_SIGNALS
@@ -37,7 +38,7 @@ def train(
     env: EnvSource | None = None, agent: AgentSource | None = None, **settings: Any
 ) -> Result:
     """Trains for `total_steps`. `settings` are the fields of `Config`, which are the flags."""
-    config = with_file(Config(**settings))
+    config = with_old_savedir(with_file(Config(**settings)))
     if count := count_learners_to_start(env, agent, config):
         return Result(*train_on_several(count, _train_here, env, agent, config))
     learner = _train_here(env, agent, config)
@@ -74,7 +75,7 @@ class Learner:
         agent: AgentSource | None = None,
         config: Config | None = None,
     ) -> None:
-        started_at, given = time.monotonic(), with_file(config or Config())
+        started_at, given = time.monotonic(), with_old_savedir(with_file(config or Config()))
         place = find_place(given)
         signals = StopSignals(place.is_launched)
         self._is_closed = False

@@ -28,6 +28,7 @@ from torchbeast.runs.metrics import Metrics
 from torchbeast.runs.record import Record
 from torchbeast.runs.run import Run
 from torchbeast.runs.signals import StopSignals
+from torchbeast.runs.trace import Trace
 from torchbeast.runs.transfer import copy_fitting_weights
 from torchbeast.startup import AgentSource, Plan
 
@@ -44,7 +45,7 @@ def wire(
     """Leaves on `parts` all that must be closed."""
     offer = fleet.offer()
     spaces = offer.observation_space, offer.action_space
-    plan = plan.fitted_to(offer.action_space)
+    plan = plan.fitted_to(*spaces)
     config, place = plan.config, plan.place
     named_device = "cpu" if config.disable_cuda else place.device
     device = choose_device(named_device, config.backend, place.local_rank)
@@ -93,6 +94,7 @@ def wire(
     # Only now is anything written, so that a refused resume changes nothing.
     record = Record(directory, config, metrics.steps, plan.earlier_metadata) if directory else None
     run = Run(path, config, updater, metrics, consensus, world(), record, fleet.journal)
+    run.spaces = offer.to_saved()
     run.last_row = saved["stats"] if saved else {}
     run.env_options = (
         saved["env_options"] if saved and plan.keeps_env_options else config.env_options
@@ -103,6 +105,9 @@ def wire(
         )
     parts.push(lambda kind, *_: run.close(is_failing=kind is not None))
     announce(run, plan._replace(warnings=plan.warnings + updater.warnings()), agent, device, fleet)
+    if config.write_profiler_trace:
+        run.trace = Trace(f".rank{place.rank}" * (place.size > 1), run.say)
+        parts.callback(run.trace.close)
     for words in news:
         run.say(words)
     return agent, actor, run

@@ -16,7 +16,7 @@ from torchbeast.acting.trouble import Trouble
 from torchbeast.config import Config
 from torchbeast.envs import batched_env_pb2 as wire
 from torchbeast.envs import batched_env_pb2_grpc as service
-from torchbeast.envs import protocol
+from torchbeast.envs import protocol, rpcenv
 from torchbeast.envs.access import Access, read_access
 from torchbeast.envs.addresses import list_servers
 from torchbeast.errors import UsageError
@@ -56,6 +56,8 @@ class Dialer(NamedTuple):
             try:
                 answer = await ask(wire.DescribeRequest(), timeout=seconds, metadata=self.metadata)
             except grpc.aio.AioRpcError as error:
+                if error.code() is grpc.StatusCode.UNIMPLEMENTED:
+                    return wire.Description(env=rpcenv.ENV_NAME)
                 raise _trouble_of(error) from None
         # grpc.aio gives None for bytes that do not parse.
         return answer or wire.Description()
@@ -117,8 +119,6 @@ def _trouble_of(error: grpc.aio.AioRpcError) -> Trouble:
     details = printable(" ".join((error.details() or error.code().name).split()))
     if error.code() is grpc.StatusCode.UNAUTHENTICATED:
         return Trouble(details, Ending.REFUSAL)
-    if error.code() is grpc.StatusCode.UNIMPLEMENTED:
-        return Trouble("it is a gRPC server, but no env server. Fix its address.", Ending.REFUSAL)
     cause = details.rpartition("last error: ")[2]
     if _TLS_FAILURE.search(details):
         return Trouble(f"TLS failed ({cause}). Check --tls_ca and --tls_cert.", Ending.REFUSAL)

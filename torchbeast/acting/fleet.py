@@ -37,7 +37,7 @@ class Fleet:
             # One group, so that a debugger sees one env thread.
             config = config.model_copy(update={"groups_per_server": 1})
         self._config, self._share = config, share
-        self._roster = Roster(config, factory, share.cores)
+        self._roster = Roster(config, factory, share)
         self._needs_every_server = config.deterministic or not config.env_servers
         self.journal, self._gate, self._agreement = Journal(), Gate(), Agreement()
         self._hellos = hellos = Hellos(config, share.tasks, resumes)
@@ -46,6 +46,7 @@ class Fleet:
             config, hellos, self._agreement, self._gate, self.journal, self._review
         )
         self._keepers: dict[str, Keeper] = {}
+        self._first_keepers: list[Keeper] = []
         self._offer: concurrent.futures.Future[Offer] = concurrent.futures.Future()
         self._error: Exception | None = None
         self._seconds_with_none = self._seconds_with_offers = 0.0
@@ -60,11 +61,22 @@ class Fleet:
 
     @property
     def spare_cores(self) -> int:
-        return self._share.cores - self._num_local_servers
+        is_local = not self._config.env_servers and self._config.num_servers != 0
+        return self._share.cores - len(self._first_keepers) * is_local
+
+    @property
+    def description(self) -> str:
+        """Once there is an offer."""
+        keepers = self._first_keepers
+        servers = len(keepers) * (self._config.num_servers != 0)
+        known = [k for k in keepers if k.attempt.is_reached] or keepers
+        links = " and ".join(dict.fromkeys(k.host.link_kind for k in known))
+        groups = sum(len(keeper.groups) for keeper in keepers)
+        return f"envs {len(self._share.env_ids)}, groups {groups}, servers {servers}, link {links}"
 
     def offer(self) -> Offer:
         """The one that all groups must share. The deadlines of a start bound this wait."""
-        return self._offer.result()
+        return self._offer.result().with_actions(self._config.num_actions)
 
     def attach(self, pool: _core.ActorPool, initial_state: Callable[[int], bytes]) -> None:
         """From now on groups join `pool`. `initial_state` packs that of a number of envs."""
@@ -94,13 +106,7 @@ class Fleet:
         self._ticks = asyncio.create_task(self._tick())
         await self._gate.set_env_options(self._hellos.env_options)
         await self._follow_roster(is_new=False)
-        keepers = list(self._keepers.values())
-        servers = len(keepers) if self._config.num_servers != 0 else 0
-        self._num_local_servers = 0 if self._config.env_servers else servers
-        self.description = (
-            f"envs {len(self._share.env_ids)}, groups {sum(len(k.groups) for k in keepers)}, "
-            f"servers {servers}, link {self._roster.host('').link_kind}"
-        )
+        self._first_keepers = list(self._keepers.values())
         # Local servers are spawned within two turns. Later, the import of torch holds the GIL.
         for _ in range(2):
             await asyncio.sleep(0)
@@ -111,6 +117,7 @@ class Fleet:
         await asyncio.gather(*(keeper.stop() for keeper in self._keepers.values()))
         await self._gate.detach()
         self._keepers.clear()
+        self._first_keepers.clear()
 
     async def _tick(self) -> None:
         try:

@@ -10,8 +10,10 @@ from torchbeast.acting.connections import (
     grpc_connection_class,
 )
 from torchbeast.acting.dialing import Dialer
+from torchbeast.acting.rpcenv_connection import RpcEnvConnection
 from torchbeast.config import Config
 from torchbeast.envs import batched_env_pb2 as wire
+from torchbeast.envs import rpcenv
 from torchbeast.envs.child_server import Service
 from torchbeast.envs.factory import EnvFactory
 from torchbeast.envs.server_process import ServerProcess
@@ -59,9 +61,16 @@ class RemoteHost(Host):
         self.name, self.link_kind = f"server {address}", self._connection_class.kind
 
     async def reach(self, num_groups: int) -> None:
-        self.env_name = printable((await self._dialer.describe(self._address)).env)
+        served = printable((await self._dialer.describe(self._address)).env)
+        self.env_name = None if served == rpcenv.ENV_NAME else served
+        self.link_kind = (
+            self._connection_class if self.env_name is not None else RpcEnvConnection
+        ).kind
 
     def connect(self, slot: int) -> Connection:
+        if self.env_name is None:
+            # A 2019 server hangs up on a client that pings.
+            return RpcEnvConnection(self._dialer._replace(keepalive=None), self._address)
         return self._connection_class(self._dialer, self._address)
 
     async def inspect(self, group: str, seconds: float) -> wire.Activity | None:
@@ -74,7 +83,8 @@ class LocalHost(Host):
     name = "a local server"
     _process: ServerProcess
 
-    def __init__(self, pickled_factory: bytes, config: Config) -> None:
+    def __init__(self, pickled_factory: bytes, config: Config, address: str | None) -> None:
+        self._address = address
         # By then a learner that is alive has given up on it.
         patience = 2 * max(config.start_timeout, config.step_timeout)
         self._service = Service(pickled_factory, stall_seconds=patience)
@@ -82,7 +92,9 @@ class LocalHost(Host):
         self.link_kind = (self._grpc_class or SharedMemoryConnection).kind
 
     async def reach(self, num_groups: int) -> None:
-        self._process = ServerProcess(self._service, None, 0 if self._grpc_class else num_groups)
+        self._process = ServerProcess(
+            self._service, self._address, 0 if self._grpc_class else num_groups
+        )
         self.name = f"local server {self._process.pid}"
         await self._process.wait_until_listening()
 

@@ -1,16 +1,28 @@
 """What a server's welcome says of its envs, and which such offer a run takes."""
 
 import asyncio
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from gymnasium.spaces import Discrete
 
 from torchbeast._core import Ending
 from torchbeast.acting.trouble import Trouble
 from torchbeast.envs import batched_env_pb2 as wire
 from torchbeast.envs import protocol
 from torchbeast.envs.frame_stacks import Stack, stack_along
+from torchbeast.envs.from_old_api import ANY_ACTION
 from torchbeast.envs.infos import Shapes, info_leaves
-from torchbeast.envs.spaces import AnySpace, flatten_actions, flatten_space, space_from_wire
+from torchbeast.envs.spaces import (
+    AnySpace,
+    flatten_actions,
+    flatten_space,
+    space_from_wire,
+    space_to_wire,
+)
+from torchbeast.errors import UsageError
+
+_USUAL_ACTIONS = 6  # Pong's.
 
 
 class Offer(NamedTuple):
@@ -20,6 +32,38 @@ class Offer(NamedTuple):
     action_space: AnySpace
     info_shapes: Shapes
     has_lives: bool
+
+    def with_actions(self, count: int | None) -> "Offer":
+        """As --num_actions has it."""
+        space = self.action_space
+        if count is None:
+            return (
+                self._replace(action_space=Discrete(_USUAL_ACTIONS))
+                if space == ANY_ACTION
+                else self
+            )
+        if not isinstance(space, Discrete) or count > space.n:
+            raise UsageError(
+                f"--num_actions is {count}, but the env's actions are {space}. Drop it."
+            )
+        return self._replace(action_space=Discrete(count, start=space.start))
+
+    def to_saved(self) -> dict[str, Any]:
+        """For a checkpoint. Spaces are as on the wire."""
+        return {
+            "observation": space_to_wire(self.observation_space).SerializeToString(),
+            "action": space_to_wire(self.action_space).SerializeToString(),
+            "info": {key: list(shape) for key, shape in self.info_shapes},
+        }
+
+    @staticmethod
+    def from_saved(saved: Mapping[str, Any]) -> "Offer":
+        observations, actions = (
+            space_from_wire(wire.Space.FromString(saved[name]))
+            for name in ("observation", "action")
+        )
+        shapes = [(key, tuple(shape)) for key, shape in saved["info"].items()]
+        return Offer(observations, actions, shapes, has_lives=False)
 
     def __str__(self) -> str:
         info = f" with info {dict(self.info_shapes)}" * bool(self.info_shapes)

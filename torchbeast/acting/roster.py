@@ -10,12 +10,13 @@ from torchbeast.envs.factory import EnvFactory
 from torchbeast.envs.server_process import pickle_factory
 from torchbeast.errors import UsageError
 from torchbeast.journal import Journal
+from torchbeast.learners.share import Share
 
 _MAX_DEFAULT_SERVERS = 16
 
 
 class Roster:
-    def __init__(self, config: Config, factory: EnvFactory, cores: int) -> None:
+    def __init__(self, config: Config, factory: EnvFactory, share: Share) -> None:
         self._config, self._factory = config, factory
         self.has_file = any(entry.startswith("@") for entry in config.env_servers)
         if config.env_servers:
@@ -25,8 +26,9 @@ class Roster:
             self.names = [""]
         else:
             self._pickled_factory = pickle_factory(factory)
-            count = config.num_servers or min(cores, _MAX_DEFAULT_SERVERS)
-            self.names = list(map(str, range(count)))
+            count = config.num_servers or min(share.cores, _MAX_DEFAULT_SERVERS)
+            # Those of --pipes_basename, which all learners of a host share.
+            self.names = [str(share.local_rank * count + number) for number in range(count)]
         self._last_reading: list[str] | str = self.names
         self._told = ""
 
@@ -35,7 +37,8 @@ class Roster:
             return RemoteHost(name, self._dialer)
         if self._config.num_servers == 0:
             return ThisProcess(self._factory)
-        return LocalHost(self._pickled_factory, self._config)
+        basename = self._config.pipes_basename
+        return LocalHost(self._pickled_factory, self._config, basename and f"{basename}.{name}")
 
     def reread(self, journal: Journal) -> bool:
         """Returns whether `names` changed. A file may be half saved, so it is read twice."""

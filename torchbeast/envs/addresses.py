@@ -24,6 +24,12 @@ def check_address(address: str, flag: str) -> str:
     )
 
 
+def numbered_pipes(basename: str, count: int) -> list[str]:
+    if not basename.startswith("unix:"):
+        raise UsageError("--pipes_basename must begin with unix:, as unix:/tmp/polybeast does.")
+    return [f"{basename}.{number}" for number in range(count)]
+
+
 def is_private(address: str) -> bool:
     """Whether only this host can reach it."""
     host = address.rpartition(":")[0].strip("[]")

@@ -6,7 +6,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from torchbeast.errors import UsageError
 
-_FRAMES_PER_STEP = 4
+FRAMES_PER_STEP = 4
 
 
 def is_atari(spec: EnvSpec) -> bool:
@@ -24,7 +24,7 @@ def vector_env_arguments(spec: EnvSpec) -> dict[str, Any]:
         # The id's sticky actions must carry over: the vector env's own default is none.
         **spec.kwargs,
         # NoFrameskip ids leave the skipping to preprocessing, which the vector env does.
-        "frameskip": _FRAMES_PER_STEP,
+        "frameskip": FRAMES_PER_STEP,
         # The log needs the true score, so only the loss clips.
         "reward_clipping": False,
         # The first restarts the whole game at a lost life; the second ends without a reset.

@@ -10,6 +10,8 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
 from torchbeast.envs import atari
+from torchbeast.envs.atari_screen import DrawnAtari
+from torchbeast.envs.from_old_api import FromOldApi, Mock, has_old_api
 from torchbeast.envs.registry import find_spec
 from torchbeast.envs.tasks import Tasks
 from torchbeast.errors import UsageError
@@ -100,6 +102,8 @@ class EnvFactory:
             raise missing_package(error, f"--env {self.name}") from None
         except gymnasium.error.DependencyNotInstalled as error:
             raise UsageError(f"--env {self.name}: {' '.join(str(error).split())}") from None
+        if has_old_api(env):
+            return FromOldApi(env, seed)
         if not isinstance(env, gymnasium.Env | VectorEnv):
             raise UsageError(
                 f"--env {self.name} returned a {type(env).__name__}. "
@@ -111,6 +115,8 @@ class EnvFactory:
         if not isinstance(self.source, str):
             assert not isinstance(self.source, Sequence)
             return self.source
+        if self.source == "Mock":
+            return Mock
         module, colon, name = self.source.partition(":")
         if not colon:
             return find_spec(self.source)
@@ -120,6 +126,8 @@ class EnvFactory:
         return import_callable(self.source, "--env")
 
     def _make_from_spec(self, spec: EnvSpec, offers: Mapping[str, int]) -> AnyEnv:
+        if atari.is_atari(spec) and self.kwargs.get("render_mode"):
+            return DrawnAtari(spec, **self.kwargs)
         if atari.is_atari(spec):
             vector_env = load_env_creator("ale_py.vector_env:AtariVectorEnv")
             defaults = atari.vector_env_arguments(spec)

@@ -32,9 +32,12 @@ class Group:
     Replies are views of the buffer given to `first_reply`, and valid until the next step.
     """
 
-    def __init__(self, factory: EnvFactory, hello: wire.Hello, members: Members) -> None:
+    def __init__(
+        self, factory: EnvFactory, hello: wire.Hello, members: Members, replaces_envs: bool = True
+    ) -> None:
         """The caller closes `members`, which this builds."""
         self._env_indices, self._members = list(hello.env_indices), members
+        self._replaces_envs = replaces_envs
         self._size = size = len(hello.env_indices)
         self.observation_space, self.action_space = members.build(factory, hello.tasks)
         self._observations = ObservationFormat(self.observation_space)
@@ -90,6 +93,12 @@ class Group:
         if reasons:
             self.writer.add_replacements(reasons)
         return self.writer.reply
+
+    def reset(self) -> None:
+        """Starts new episodes in all envs, wherever they are."""
+        for (stepper, _), block in zip(self._steppers, self._parts, strict=True):
+            stepper.owe_reset(block)
+        self.step(bytes(self.actions_size))
 
     def _take_options(self, request: memoryview) -> memoryview:
         if (data := protocol.read_options_event(request[self.actions_size :])) is None:
@@ -170,6 +179,8 @@ class Group:
 
     def _replace(self, failures: Failures) -> dict[int, str]:
         """Builds anew each env or vector env that failed. Returns why, by its first position."""
+        if not self._replaces_envs:
+            raise next(iter(failures.values()))
         reasons: dict[int, str] = {}
         for position, error in failures.items():
             reasons.setdefault(self._members.first_of(position), fault_text(error))

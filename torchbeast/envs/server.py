@@ -1,19 +1,23 @@
 """The env server, on grpcio."""
 
 import contextlib
+import functools
+import itertools
 import logging
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from torchbeast.envs import batched_env_pb2 as wire
 from torchbeast.envs import batched_env_pb2_grpc as service
-from torchbeast.envs import protocol
+from torchbeast.envs import protocol, rpcenv
 from torchbeast.envs.access import Access, TokenCheck
 from torchbeast.envs.activity import activity_of
+from torchbeast.envs.as_old_api import AsOldApi
 from torchbeast.envs.closing import CLOSE_SECONDS, CloseDeadline
 from torchbeast.envs.factory import EnvFactory
 from torchbeast.envs.listening import listen
@@ -57,6 +61,8 @@ class EnvServer(service.BatchedEnvServicer):
             options=list(protocol.server_options(keepalive).items()),
         )
         service.add_BatchedEnvServicer_to_server(self, self._server)
+        rpcenv.add_service(self._server, self._serve_2019_learner)
+        self._old_streams = itertools.count()
         self._health = health.HealthServicer()
         self._health.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
@@ -86,6 +92,15 @@ class EnvServer(service.BatchedEnvServicer):
                     if reply.fault.message:
                         logger.info("A group failed: %s", reply.fault.message)
                     yield reply
+
+    def _serve_2019_learner(
+        self, actions: Iterator[Any], context: grpc.ServicerContext
+    ) -> Iterator[Any]:
+        with self._place_for_group(context):
+            context.add_callback((is_abandoned := threading.Event()).set)
+            make = functools.partial(AsOldApi, self._factory, next(self._old_streams), is_abandoned)
+            until_drain = itertools.takewhile(lambda _: not self._draining.is_set(), actions)
+            yield from rpcenv.serve_env(make, until_drain, context)
 
     def stop(self, while_closing: Callable[[], None] = lambda: None) -> bool:
         """Lets each group finish its step and close. Returns False if one hangs."""

@@ -42,6 +42,9 @@ class Stepper(Protocol):
     def adopt(self, env: Any, position: int) -> None:
         """Takes `env`, which has been reset, in place of the one at `position`."""
 
+    def owe_reset(self, block: Block) -> None:
+        """Has the next step reset every env instead."""
+
     def note_new_options(self) -> None: ...
 
 
@@ -115,6 +118,9 @@ class SingleEnvs:
         self._envs[position], self._limits[position] = _unwrap_time_limit(env)
         self._elapsed[position] = 0
 
+    def owe_reset(self, block: Block) -> None:
+        block.truncated[:] = True
+
     def note_new_options(self) -> None:
         pass
 
@@ -181,6 +187,9 @@ class NativeVectorEnv:
 
     def adopt(self, env: Any, position: int) -> None:
         self._env = env
+
+    def owe_reset(self, block: Block) -> None:
+        self._owes_reset = True
 
     def note_new_options(self) -> None:
         # Any other resets its envs out of our reach, so this is its one chance to hear.

@@ -11,7 +11,9 @@ from torchbeast.acting.offers import Offer
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.building import build_agent
 from torchbeast.collective.backends import choose_device
-from torchbeast.config import Config, EvalCommand
+from torchbeast.command_settings import EvalCommand
+from torchbeast.config import Config
+from torchbeast.envs import rpcenv
 from torchbeast.envs.factory import EnvFactory
 from torchbeast.envs.tasks import Tasks
 from torchbeast.errors import UsageError
@@ -24,10 +26,10 @@ from torchbeast.runs.checkpoints import load_checkpoint, restore_weights
 from torchbeast.runs.directory import find_checkpoint
 
 
-def score_run(run: str, command: EvalCommand) -> dict[str, Any]:
+def score_run(run: str, command: EvalCommand, renders: bool = False) -> dict[str, Any]:
     path = find_checkpoint(run, Config().savedir)
     saved = load_checkpoint(path)
-    config = _settings(saved["flags"], command)
+    config = _settings(saved["flags"], command, renders)
     device = choose_device("cpu" if config.disable_cuda else None, "auto", None)
     count, episodes_each = count_envs(config)
     factory = EnvFactory(config.env, config.env_kwargs, config.vector_env == "auto")
@@ -52,17 +54,27 @@ def score_run(run: str, command: EvalCommand) -> dict[str, Any]:
     return about | {"greedy": config.eval_greedy} | summarise(episodes, tasks)
 
 
-def _settings(saved: dict[str, Any], command: EvalCommand) -> Config:
+def _settings(saved: dict[str, Any], command: EvalCommand, renders: bool) -> Config:
     own = {"episodes", "greedy", "max_episode_steps", "num_actors"}
     given = command.model_dump(exclude_unset=True, exclude={"as_json", *own})
     given |= {f"eval_{name}": getattr(command, name) for name in own}
-    dropped = {"env_options", "num_servers", "disable_cuda"}
+    dropped = {"env_options", "num_servers", "disable_cuda", "pipes_basename"}
     if "env" in given:
-        dropped |= {"env_servers", *["env_kwargs"] * (given["env"] != saved["env"])}
+        dropped |= {"env_servers", *["env_kwargs"] * (given["env"] != saved.get("env"))}
     saved = {name: value for name, value in saved.items() if name not in dropped}
     config = Config(**presets.layer(saved, given | {"seed": command.seed}))
+    if renders:
+        # A server's window would not open here.
+        shown: dict[str, Any] = {
+            "env_kwargs": config.env_kwargs | {"render_mode": "human"},
+            "vector_env": "off",
+        }
+        shown |= {"env_servers": (), "num_servers": 1, "eval_num_actors": 1}
+        config = config.model_copy(update=shown)
     if served := ask_env_names(config):
         config = config.model_copy(update={"env": next(iter(served.values()))})
+    elif config.env == rpcenv.ENV_NAME:
+        raise UsageError("This run's servers did not say what they serve. Give --env.")
     for flag, name in (("agent", config.agent or ""), ("env", "" if served else config.env)):
         if "<" in name or "__main__:" in name:
             raise UsageError(

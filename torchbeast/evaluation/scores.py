@@ -49,6 +49,7 @@ def _figures(episodes: Sequence[Episode]) -> dict[str, Any]:
         "cut_episodes": sum(episode.is_cut for episode in episodes),
         "mean_length": statistics.fmean(episode.length for episode in episodes),
         "returns": returns,
+        "lengths": [episode.length for episode in episodes],
     }
 
 

@@ -17,6 +17,7 @@ class Share(NamedTuple):
     queue_limit: int
     cores: int
     tasks: Tasks
+    local_rank: int = 0
 
 
 def share_at(place: Place, config: Config) -> Share:
@@ -45,5 +46,10 @@ def share_at(place: Place, config: Config) -> Share:
     # Taking turns, acting stops at a full batch by itself, and no group may be held back.
     queue_limit = len(batch) + len(env_ids) if config.deterministic else max(len(batch), len(queue))
     return Share(
-        env_ids, len(batch), queue_limit, cores, Tasks.of_run(config.env, range(config.num_actors))
+        env_ids,
+        len(batch),
+        queue_limit,
+        cores,
+        Tasks.of_run(config.env, range(config.num_actors)),
+        place.local_rank or 0,
     )

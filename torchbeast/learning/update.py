@@ -80,6 +80,11 @@ class Updater:
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Restores all but the agent. Hyperparameters stay those of this run's settings."""
         self.strategy.load_optimizer_state(saved["optimizer_state_dict"]["state"])
+        for group in self._optimizer.param_groups:
+            # RMSprop makes this only at its first step, and only if it has momentum then.
+            for state in (self._optimizer.state.get(p, {}) for p in group["params"]):
+                if group.get("momentum") and "square_avg" in state:
+                    state.setdefault("momentum_buffer", torch.zeros_like(state["square_avg"]))
         # A new scheduler takes one step, which also sets the rate for the restored progress.
         self._scheduler = torch.optim.lr_scheduler.LambdaLR(
             self._optimizer, self._factor, saved["scheduler_state_dict"]["last_epoch"] - 1

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torchbeast.collective.group import Group
 from torchbeast.config import Config
 from torchbeast.errors import UsageError
+from torchbeast.runs import of_2019
 from torchbeast.runs.files import check_format_version, replace_atomically
 
 FORMAT_VERSION = 1
@@ -52,13 +53,13 @@ def share_checkpoint(path: Path, learners: Group) -> dict[str, Any] | None:
         return contents
     if size := int(learners.broadcast(torch.tensor(0))):
         data = learners.broadcast(torch.empty(size, dtype=torch.uint8))
-        return torch.load(io.BytesIO(data.numpy()), map_location="cpu", weights_only=True)
+        return _load(io.BytesIO(data.numpy()))
     return None
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:
     try:
-        contents = torch.load(path, map_location="cpu", weights_only=True)
+        contents = _load(path)
     except Exception as error:  # What a damaged file raises depends on where the damage is.
         raise UsageError(
             f"{path} cannot be read ({_cause_of(error)}). "
@@ -68,12 +69,19 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     return contents
 
 
+def _load(source: Path | io.BytesIO) -> Any:
+    with torch.serialization.safe_globals(of_2019.allowed_globals()):
+        contents = torch.load(source, map_location="cpu", weights_only=True)
+    return of_2019.upgrade_checkpoint(contents) if of_2019.is_checkpoint(contents) else contents
+
+
 def restore_weights(agent: nn.Module, saved: Mapping[str, Any], path: Path, config: Config) -> None:
     try:
         agent.load_state_dict(saved["model_state_dict"])
     except RuntimeError as error:
-        names = ("env", "env_kwargs", "agent", "agent_kwargs")
-        changed = [f"--{name}" for name in names if getattr(config, name) != saved["flags"][name]]
+        names = ("env", "env_kwargs", "agent", "agent_kwargs", "num_actions")
+        before = Config().model_dump() | saved["flags"]
+        changed = [f"--{name}" for name in names if getattr(config, name) != before[name]]
         raise UsageError(
             f"{path} does not fit this agent. Use the run's own {' and '.join(changed) or 'code'}, "
             f"or start a new run with --init_from. {' '.join(str(error).split())}"

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from torchbeast.config import OLD_SAVEDIR, Config
 from torchbeast.errors import UsageError
 from torchbeast.runs.lease import Lease
 from torchbeast.runs.metadata import read_metadata
@@ -22,9 +23,28 @@ def expand(savedir: str) -> Path:
     return Path(os.path.expandvars(savedir)).expanduser()
 
 
+def with_old_savedir(given: Config) -> Config:
+    """A run that is only under the 2019 default --savedir goes on there."""
+    if given.xpid is None or "savedir" in given.model_fields_set:
+        return given
+    is_new, is_old = (
+        os.access(expand(at) / given.xpid, os.F_OK) for at in (given.savedir, OLD_SAVEDIR)
+    )
+    return given.model_copy(update={"savedir": OLD_SAVEDIR}) if is_old and not is_new else given
+
+
+def point_latest_at(run_dir: Path, savedir: Path) -> None:
+    link = savedir / "latest"
+    # A convenience: another run may win the race, and some file systems have no links.
+    with contextlib.suppress(OSError):
+        if link.is_symlink():
+            link.unlink()
+        link.symlink_to(run_dir)
+
+
 def find_checkpoint(run: str, savedir: str) -> Path:
     """`run` is a checkpoint, a run directory, or the name of one in `savedir`."""
-    for path in (expand(run), expand(savedir) / run):
+    for path in (expand(run), expand(savedir) / run, expand(OLD_SAVEDIR) / run):
         for candidate in (path, path / CHECKPOINT):
             if os.path.isfile(candidate):  # noqa: PTH113
                 return candidate
@@ -35,10 +55,8 @@ def find_checkpoint(run: str, savedir: str) -> Path:
 
 
 def settings_of(run: str, savedir: str) -> dict[str, Any]:
-    """Those of the run that a checkpoint is from; {} for one that was taken out of its run."""
-    folder = find_checkpoint(run, savedir).parent
-    path = (folder.parent if folder.name == RECENT else folder) / METADATA
-    return read_metadata(path)["args"] if path.exists() else {}
+    """Those of the run that a checkpoint is from."""
+    return _metadata_of(find_checkpoint(run, savedir))["args"]
 
 
 def resumed_metadata(savedir: str, xpid: str | None, names_env: bool) -> dict[str, Any]:
@@ -52,7 +70,17 @@ def resumed_metadata(savedir: str, xpid: str | None, names_env: bool) -> dict[st
         for name in (CHECKPOINT, needed)
     ):
         return {}
-    return read_metadata(expand(savedir) / xpid / METADATA)
+    return _metadata_of(expand(savedir) / xpid / CHECKPOINT)
+
+
+def _metadata_of(checkpoint: Path) -> dict[str, Any]:
+    folder = checkpoint.parent.parent if checkpoint.parent.name == RECENT else checkpoint.parent
+    if (folder / METADATA).exists():
+        return read_metadata(folder / METADATA)
+    # It was taken out of its run. Only this case needs torch before the envs start.
+    from torchbeast.runs.checkpoints import load_checkpoint
+
+    return {"args": load_checkpoint(checkpoint)["flags"]}
 
 
 class RunDirectory:
@@ -74,12 +102,7 @@ class RunDirectory:
             self.xpid = self.path.name
 
     def mark_as_latest(self) -> None:
-        link = self._savedir / "latest"
-        # A convenience: another run may win the race, and some file systems have no links.
-        with contextlib.suppress(OSError):
-            if link.is_symlink():
-                link.unlink()
-            link.symlink_to(self.path)
+        point_latest_at(self.path, self._savedir)
 
     def close(self) -> None:
         self.lease.release()

@@ -9,6 +9,7 @@ from typing import Any
 
 from torchbeast.config import Config
 from torchbeast.errors import UsageError
+from torchbeast.runs import of_2019
 from torchbeast.runs.files import check_format_version, replace_atomically
 
 FORMAT_VERSION = 1
@@ -25,6 +26,8 @@ def read_metadata(path: Path) -> dict[str, Any]:
         raise UsageError(
             f"{path} cannot be read ({error}). Repair it, or start a new run with another --xpid."
         ) from None
+    if of_2019.is_metadata(metadata):
+        return of_2019.upgrade_metadata(metadata)
     check_format_version(path, metadata, FORMAT_VERSION)
     return metadata
 
@@ -38,12 +41,23 @@ def starting_metadata(config: Config, earlier: dict[str, Any]) -> dict[str, Any]
     """For a run that starts now. `earlier` is the metadata of the run that it resumes, or {}."""
     if config.env_options != earlier.get("args", {}).get("env_options"):
         earlier = earlier | {"env_options": config.env_options}
-    return earlier | {
-        "format_version": FORMAT_VERSION,
-        "xpid": config.xpid,
-        "args": config.model_dump(mode="json"),
-        "resumes": count_resumes(earlier),
-        "date_start": earlier.get("date_start", now()),
+    start = describe_start()
+    return (
+        earlier
+        | start
+        | {
+            "format_version": FORMAT_VERSION,
+            "xpid": config.xpid,
+            "args": config.model_dump(mode="json"),
+            "resumes": count_resumes(earlier),
+            "date_start": earlier.get("date_start", start["date_start"]),
+        }
+    )
+
+
+def describe_start() -> dict[str, Any]:
+    return {
+        "date_start": now(),
         "date_end": None,
         "successful": False,
         "env": {name: os.environ[name] for name in _RECORDED_VARIABLES if name in os.environ},

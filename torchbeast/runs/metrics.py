@@ -129,10 +129,11 @@ class Metrics:
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        # A 2019 checkpoint has only some of these.
         for name in _COUNTERS:
-            setattr(self, name, saved[name])
-        self._recent_returns.extend(saved["recent_returns"])
-        self._by_task.load_state_dict(saved["recent_returns_by_task"])
+            setattr(self, name, saved.get(name, 0))
+        self._recent_returns.extend(saved.get("recent_returns", ()))
+        self._by_task.load_state_dict(saved.get("recent_returns_by_task", {}))
 
     def _row(self, reports: Sequence[_Report], returns: list[float]) -> dict[str, Any]:
         def total(name: str) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import sys
 import time
 from collections.abc import Mapping
@@ -11,18 +12,18 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
+from torchbeast.journal import LOG_FORMAT
+
 _LINE_SECONDS = 5.0
 _BAR_SECONDS = 0.5
-_FORMAT = logging.Formatter(
-    "[%(levelname)s:%(process)d %(module)s:%(lineno)d %(asctime)s] %(message)s"
-)
+_FORMAT = logging.Formatter(LOG_FORMAT)
 
 
 class Progress:
-    def __init__(self, messages: Path, step: int, total_steps: int) -> None:
+    def __init__(self, messages: Path, step: int, total_steps: int, status_line: str) -> None:
         # A logger of its own, so that two runs in one process keep their messages apart.
         self._logger = logging.Logger("torchbeast")
-        self._total_steps = total_steps
+        self._total_steps, self._status_line = total_steps, status_line
         self._bar = _make_bar() if sys.stderr.isatty() else None
         handlers: list[logging.Handler] = [_MessageFile(messages, encoding="utf-8")]
         if self._bar:
@@ -48,12 +49,23 @@ class Progress:
             self._bar.update(self._task, completed=step, description=f"return {score:.1f}")
         then, step_then = self._last_line
         if (seconds := time.monotonic() - then) >= _LINE_SECONDS:
-            self._logger.info(
-                f"Step {step} @ {(step - step_then) / seconds:.1f} SPS. "
-                f"{min(1, step / self._total_steps):.0%} done. Return {score:.1f}. "
-                f"Policy lag {row['mean_policy_lag']:.1f}."
-            )
+            self._logger.info("%s", self._line(row, (step - step_then) / seconds))
             self._last_line = (time.monotonic(), step)
+
+    def _line(self, row: Mapping[str, Any], rate: float) -> str:
+        start = f"{row['step']} @ {rate:.1f} SPS."
+        if self._status_line == "short":
+            return (
+                f"Step {start} {min(1, row['step'] / self._total_steps):.0%} done. "
+                f"Return {row['mean_return_100']:.1f}. Policy lag {row['mean_policy_lag']:.1f}."
+            )
+        numbers = {name: value for name, value in row.items() if isinstance(value, float)}
+        stats = ", ".join(f"{k} = {v:.5g}" for k, v in numbers.items() if not k.startswith("_"))
+        if self._status_line == "monobeast":
+            return f"Steps {start} Loss {numbers.get('total_loss', math.nan):f}. Stats: ({stats})"
+        # Nothing queues for inference: each batch takes every group that is ready.
+        queues = f"Inference batcher size: 0. Learner queue size: {row['learner_queue_size']}."
+        return f"Step {start} {queues} Other stats: ({stats})"
 
     def end_bar(self) -> None:
         if self._bar:

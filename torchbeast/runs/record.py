@@ -33,7 +33,9 @@ class Record:
         write_metadata(self._path / METADATA, self._metadata)
         directory.mark_as_latest()
         self._log = LogFiles(self._path, step)
-        self.progress = Progress(self._path / MESSAGES, step, config.total_steps)
+        self.progress = Progress(
+            self._path / MESSAGES, step, config.total_steps, config.status_line
+        )
         self._feeds = []
         if not config.disable_tensorboard:
             events = functools.partial(TensorBoard, self._path, self._metadata["args"], step)

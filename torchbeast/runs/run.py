@@ -21,6 +21,7 @@ from torchbeast.learning.update import Updater
 from torchbeast.runs.consensus import ROW_SECONDS, Consensus
 from torchbeast.runs.metrics import Metrics
 from torchbeast.runs.record import Record
+from torchbeast.runs.trace import Trace
 
 MAX_SKIPS_IN_A_ROW = 100
 _EVAL_SCORE = "eval/mean_return"
@@ -45,6 +46,8 @@ class Run:
         self.env_options: dict[str, Any] = {}
         # Takes a function that says when to stop, and returns columns for the log.
         self.examiner: Callable[[Callable[[], bool]], dict[str, float]] | None = None
+        self.spaces: dict[str, Any] = {}  # For what opens the checkpoint with no env at hand.
+        self.trace: Trace | None = None
         self._evaluated_at = metrics.steps
         self._updater, self._consensus = updater, consensus
         self._learners, self._record = learners, record
@@ -77,6 +80,8 @@ class Run:
     def take_in(self, rollout: Rollout, summary: RolloutSummary) -> None:
         self.metrics.add_rollout(summary, rollout.env_id)
         self._owes_sync = True
+        if self.trace:
+            self.trace.note_rollout()
         info = rollout.steps.info
         for key in self.config.info_keys:
             # Row 0 was counted as the last row of an earlier rollout.
@@ -214,6 +219,7 @@ class Run:
             "stats": self.last_row,
             "counters": self.metrics.state_dict(),
             "env_options": self.env_options,
+            "spaces": self.spaces,
         }
 
     def _count_skip(self) -> None:

@@ -1,0 +1,124 @@
+"""The link to a 2019 server: a stream for each env, whose steps it joins into our replies."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import grpc
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from torchbeast import _core
+from torchbeast.acting.connections import Connection
+from torchbeast.acting.dialing import Dialer
+from torchbeast.acting.event_loop import readable
+from torchbeast.acting.trouble import Trouble
+from torchbeast.envs import batched_env_pb2 as wire
+from torchbeast.envs import protocol, rpcenv
+from torchbeast.envs.from_old_api import ANY_ACTION, space_like
+from torchbeast.envs.infos import info_leaves
+from torchbeast.envs.observations import ObservationFormat, find_non_finite
+from torchbeast.envs.spaces import space_to_wire
+
+
+class RpcEnvConnection(Connection):
+    kind = "rpcenv"
+    link: _core.BridgeLink
+    _pump: "asyncio.Task[None] | None" = None
+
+    def __init__(self, dialer: Dialer, address: str) -> None:
+        self._channel, self._metadata = dialer.channel(address), dialer.metadata
+
+    async def greet(self, hello: wire.Hello) -> wire.Reply:
+        open_stream = self._channel.stream_stream(rpcenv.METHOD)
+        self._env_indices = list(hello.env_indices)
+        self._calls = [open_stream(metadata=self._metadata) for _ in hello.env_indices]
+        steps = [await _read(call) for call in self._calls]
+        try:
+            space = space_like(rpcenv.read_nest(steps[0].observation))
+            self._observations = ObservationFormat(space)
+        except ValueError as error:
+            raise Trouble(
+                f"Its first observation is of no use: {error}", _core.Ending.REFUSAL
+            ) from None
+        # The protocol has no `info`, so every key is absent.
+        leaves = self._observations.leaves + info_leaves([(key, ()) for key in hello.info_keys])
+        buffer = memoryview(bytearray(protocol.max_reply_size(leaves, len(steps))))
+        self._writer = protocol.ReplyWriter(buffer, leaves, len(steps))
+        self.link = _core.BridgeLink()
+        self.link.reply(self._join(steps, is_reset=True))
+        self._pump = asyncio.create_task(self._carry_steps())
+        welcome = wire.Welcome(
+            version=protocol.VERSION,
+            observation_space=space_to_wire(space),
+            action_space=space_to_wire(ANY_ACTION),
+            info_shapes=[wire.Shape() for _ in hello.info_keys],
+        )
+        return wire.Reply(welcome=welcome)
+
+    async def close(self) -> None:
+        if self._pump:
+            self._pump.cancel()
+            await asyncio.wait([self._pump])
+        await super().close()
+        await self._channel.close()
+
+    async def _carry_steps(self) -> None:
+        try:
+            while True:
+                await readable(self.link.far_descriptor())
+                if (actions := self.link.next_actions()) is None:
+                    return
+                choices = np.frombuffer(actions, np.int64)
+                await asyncio.gather(*map(_write, self._calls, choices))
+                self.link.reply(self._join([await _read(call) for call in self._calls]))
+        except Trouble as trouble:
+            self.link.fail(trouble.text, trouble.ending)
+
+    def _join(self, steps: Sequence[Any], is_reset: bool = False) -> bytes:
+        writer = self._writer
+        arrays = writer.leaves[: len(self._observations.leaves)]
+        for position, step in enumerate(steps):
+            try:
+                self._observations.write(rpcenv.read_nest(step.observation), arrays, position)
+            except (ValueError, TypeError) as error:
+                raise self._fault(position, f"a bad observation: {error}") from None
+        writer.reward[:] = [step.reward for step in steps]
+        # With no final observation, and no word of time limits, every end is a termination.
+        writer.terminated[:] = [step.done and not is_reset for step in steps]
+        writer.first[:] = writer.terminated | is_reset
+        totals = np.array([step.episode_return for step in steps])
+        rewards = find_non_finite("reward", writer.reward + totals)
+        for position, words in rewards + self._observations.find_bad(arrays):
+            raise self._fault(position, f"a value for {words}")
+        writer.clear_events()
+        if (ended := writer.terminated.nonzero()[0]).size:
+            writer.add_episodes(
+                ended, totals[ended], np.array([steps[at].episode_step for at in ended])
+            )
+        return bytes(writer.reply)
+
+    def _fault(self, position: int, words: str) -> Trouble:
+        return Trouble(f"env {self._env_indices[position]} returned {words}", _core.Ending.FAULT)
+
+
+async def _write(call: Any, choice: np.int64) -> None:
+    rpcenv.write_nest(choice, (action := rpcenv.Action()).nest_action)
+    # The next read says what is wrong.
+    with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+        await call.write(action.SerializeToString())
+
+
+async def _read(call: Any) -> Any:
+    try:
+        if isinstance(data := await call.read(), bytes):
+            return rpcenv.Step.FromString(data)
+    except DecodeError:
+        raise Trouble("the server's reply is malformed: it is no Step") from None
+    except grpc.aio.AioRpcError as error:
+        if error.code() is grpc.StatusCode.UNIMPLEMENTED:
+            words = "It is a gRPC server, but no env server. Fix its address."
+            raise Trouble(words, _core.Ending.REFUSAL) from None
+        raise Trouble(f"the stream ended: {error.details()}") from None
+    raise Trouble("the stream ended: no reason")

@@ -1,0 +1,9 @@
+"""The exceptions of `libtorchbeast`."""
+
+
+class ClosedBatchingQueue(Exception):
+    pass
+
+
+class AsyncError(Exception):
+    pass

@@ -1,0 +1,67 @@
+"""The stock `resnet` and `nature` networks behind their 2019 signatures."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from torchbeast.agents.actor_critic import ActorCritic
+from torchbeast.agents.data import Step
+from torchbeast.agents.distributions import Categorical
+from torchbeast.agents.networks import ImpalaResNet, NatureCnn
+from torchbeast.agents.recurrence import unroll
+from torchbeast.config import Config
+
+
+class _OldSignatures(ActorCritic):
+    def __init__(self, shape: Sequence[int], num_actions: int, use_lstm: bool) -> None:
+        frames = spaces.Box(0, 255, tuple(shape), np.uint8)
+        super().__init__(frames, spaces.Discrete(num_actions), Config(use_lstm=use_lstm))
+        self.observation_shape, self.num_actions, self.use_lstm = shape, num_actions, use_lstm
+        self.policy = nn.Linear(self.policy.in_features, num_actions)  # type: ignore[assignment]
+
+    def initial_state(self, batch_size: int = 1) -> Any:
+        """(h, c), each [layers, B, hidden]; () without an LSTM."""
+        return tuple(leaf.contiguous() for leaf in _transposed(super().initial_state(batch_size)))
+
+    def _answer(self, inputs: Mapping[str, Tensor], state: Any) -> tuple[Any, Any]:
+        """Returns (action [T, B], logits [T, B, A], baseline [T, B]), and the state."""
+        shape = inputs["frame"].shape[:2]
+        reward, first = inputs["reward"].reshape(shape), inputs["done"].reshape(shape).bool()
+        last_action = inputs["last_action"].reshape(shape) if isinstance(self, NatureCnn) else None
+        hidden = self.features(Step(inputs["frame"], last_action, reward.float(), first, {}))
+        if self.core is None:
+            state = ()
+        else:
+            zeros = super().initial_state(1)
+            hidden, state = unroll(self._lstm_row, hidden, first, _transposed(state), zeros)
+            state = _transposed(state)
+        logits: Any = self.policy(hidden)
+        action = Categorical(logits).sample() if self.training else logits.argmax(-1)
+        return (action, logits, self.baseline(hidden).squeeze(-1)), state
+
+
+class Net(_OldSignatures, ImpalaResNet):
+    def __init__(self, num_actions: int, use_lstm: bool = False) -> None:
+        super().__init__((4, 84, 84), num_actions, use_lstm)
+
+    def forward(self, inputs: Mapping[str, Tensor], core_state: Any) -> Any:  # type: ignore[override]
+        return self._answer(inputs, core_state)
+
+
+class AtariNet(_OldSignatures, NatureCnn):
+    def __init__(
+        self, observation_shape: Sequence[int], num_actions: int, use_lstm: bool = False
+    ) -> None:
+        super().__init__(observation_shape, num_actions, use_lstm)
+
+    def forward(self, inputs: Mapping[str, Tensor], core_state: Any = ()) -> Any:  # type: ignore[override]
+        (action, logits, baseline), state = self._answer(inputs, core_state)
+        return {"policy_logits": logits, "baseline": baseline, "action": action}, state
+
+
+def _transposed(state: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return tuple(torch.transpose(leaf, 0, 1) for leaf in state)

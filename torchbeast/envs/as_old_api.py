@@ -1,0 +1,58 @@
+"""Shows any env that --env takes through the old Gym API, as 2019 learners expect it."""
+
+import secrets
+import threading
+from typing import Any
+
+import numpy as np
+
+from torchbeast.envs import batched_env_pb2 as wire
+from torchbeast.envs import protocol
+from torchbeast.envs.factory import EnvFactory
+from torchbeast.envs.group import Group
+from torchbeast.envs.members import Members
+from torchbeast.envs.spaces import flatten_actions, flatten_space
+
+
+class AsOldApi:
+    """A group of one. On Atari a lost life is an end, and `reset` then plays on."""
+
+    def __init__(
+        self, factory: EnvFactory, env_index: int = 0, is_abandoned: threading.Event | None = None
+    ) -> None:
+        is_atari = "NoFrameskip" in factory.name or factory.name.startswith("ALE/")
+        hello = wire.Hello(
+            env_indices=[env_index],
+            seeds=[secrets.randbits(30)],
+            tasks=[env_index % len(factory.split())],
+            features=[protocol.EPISODIC_LIFE] * is_atari,
+        )
+        self._members = Members(hello.env_indices, hello.seeds, is_abandoned or threading.Event())
+        try:
+            self._group = group = Group(factory, hello, self._members, replaces_envs=False)
+            group.first_reply(memoryview(bytearray(group.max_reply_size)))
+        except BaseException:
+            self.close()
+            raise
+        self.observation_space, self.action_space = group.observation_space, group.action_space
+        self._observations = flatten_space(self.observation_space, "observation")[1]
+        self._action_leaves, self._actions = flatten_actions(self.action_space)
+
+    def reset(self) -> Any:
+        if not self._group.writer.first[0]:
+            self._group.reset()
+        return self._observe()
+
+    def step(self, action: Any) -> tuple[Any, float, bool, dict[str, Any]]:
+        parts = zip(self._action_leaves, self._actions.flatten_up_to(action), strict=True)
+        arrays = [np.asarray(value, leaf.dtype).reshape(leaf.shape) for leaf, value in parts]
+        self._group.step(b"".join(a.tobytes() + bytes(-a.nbytes % 8) for a in arrays))
+        writer = self._group.writer
+        is_done = bool(writer.terminated[0] or writer.truncated[0])
+        return self._observe(), float(writer.reward[0]), is_done, {}
+
+    def close(self) -> None:
+        self._members.close()
+
+    def _observe(self) -> Any:
+        return self._observations.unflatten(np.array(leaf[0]) for leaf in self._group.writer.leaves)

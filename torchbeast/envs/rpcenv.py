@@ -1,0 +1,108 @@
+"""The messages of the 2019 protocol, and a server's side of one of its streams."""
+
+import logging
+import math
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from importlib import resources
+from typing import Any
+
+import grpc
+import numpy as np
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+from torchbeast.envs.faults import ENV_EXCEPTIONS
+from torchbeast.errors import EnvError, UsageError
+
+logger = logging.getLogger(__name__)
+
+SERVICE = "rpcenv.RPCEnvServer"
+METHOD = f"/{SERVICE}/StreamingEnv"
+# What a run records as its env, since such a server does not say.
+ENV_NAME = "rpcenv"
+
+# Stubs would claim these names for the whole process, and users have stubs of their own.
+_FILES = descriptor_pb2.FileDescriptorSet.FromString(
+    resources.files("torchbeast.envs").joinpath("rpcenv_pb2.bin").read_bytes()
+)
+_MESSAGES = message_factory.GetMessages(list(_FILES.file), descriptor_pool.DescriptorPool())
+Action: Any = _MESSAGES["rpcenv.Action"]
+Step: Any = _MESSAGES["rpcenv.Step"]
+
+_DTYPES = {np.dtype(code).num: np.dtype(code) for code in "?bBhHiIlLqQfdFDe"}
+# gRPC refuses a status of over 8 KiB, and escapes each byte to up to three.
+_MAX_STATUS_BYTES = 2000
+
+
+def write_nest(nest: Any, message: Any) -> None:
+    if isinstance(nest, tuple | list):
+        for part in nest:
+            write_nest(part, message.vector.add())
+    elif isinstance(nest, Mapping):
+        for key, part in nest.items():
+            write_nest(part, message.map[key])
+    elif isinstance(nest, np.ndarray | np.generic) and nest.dtype.num in _DTYPES:
+        message.array.dtype, message.array.data = nest.dtype.num, nest.tobytes()
+        message.array.shape[:] = nest.shape
+    else:
+        raise TypeError(f"Each leaf must be a NumPy array of numbers, not {type(nest).__name__}.")
+
+
+def read_nest(message: Any) -> Any:
+    """Tuples and dicts of new arrays. Raises ValueError."""
+    if message.HasField("array"):
+        shape, dtype = list(message.array.shape), _DTYPES.get(message.array.dtype)
+        data = message.array.data
+        if not dtype or min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize != len(data):
+            raise ValueError("An NDArray's dtype, shape and data do not agree.")
+        return np.frombuffer(data, dtype).reshape(shape).copy()
+    if message.vector:
+        return tuple(map(read_nest, message.vector))
+    if message.map:
+        return {key: read_nest(message.map[key]) for key in sorted(message.map)}
+    raise ValueError("ArrayNest proto contained no data.")
+
+
+def add_service(server: grpc.Server, handle: Callable[[Any, Any], Iterator[Any]]) -> None:
+    handler = grpc.stream_stream_rpc_method_handler(
+        handle, Action.FromString, Step.SerializeToString
+    )
+    handlers = grpc.method_handlers_generic_handler(SERVICE, {"StreamingEnv": handler})
+    server.add_generic_rpc_handlers([handlers])
+
+
+def serve_env(
+    make_env: Callable[[], Any], actions: Iterator[Any], context: grpc.ServicerContext
+) -> Iterator[Any]:
+    """The env has the old Gym API. Its exception ends this stream alone."""
+    env = None
+    try:
+        env = make_env()
+        yield _step(env.reset(), 0.0, True, 0, 0.0)
+        length, total = 0, 0.0
+        for action in actions:
+            observation, reward, done, *_ = env.step(read_nest(action.nest_action))
+            length, total = length + 1, total + float(reward)
+            yield _step(
+                env.reset() if done else observation, float(reward), bool(done), length, total
+            )
+            if done:
+                length, total = 0, 0.0
+    except grpc.RpcError:
+        pass  # The learner has hung up.
+    except ENV_EXCEPTIONS as error:
+        is_worded = isinstance(error, EnvError | UsageError)
+        text = str(error) if is_worded else traceback.format_exc().rstrip()
+        logger.error("%s", text)
+        ending = text.encode(errors="backslashreplace")[-_MAX_STATUS_BYTES:]
+        context.abort(grpc.StatusCode.INTERNAL, ending.decode(errors="ignore"))
+    finally:
+        if close := getattr(env, "close", None):
+            close()
+
+
+def _step(observation: Any, reward: float, done: bool, length: int, total: float) -> Any:
+    step = Step(reward=reward, done=done, episode_step=length, episode_return=total)
+    step.observation.SetInParent()
+    write_nest(observation, step.observation)
+    return step

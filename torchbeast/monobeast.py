@@ -1,0 +1,40 @@
+"""Trains as the 2019 monobeast did: with its defaults and network, on local envs."""
+
+import argparse
+from collections.abc import Sequence
+
+from torchbeast.command_line import exit_on_error
+from torchbeast.compat import commands
+from torchbeast.compat.flags import given_flags, make_parser
+from torchbeast.importing import lazy_exports
+
+commands.set_up_process()
+parser = make_parser("monobeast")
+
+# They need torch, which --help should not wait for.
+_HOMES = {
+    **dict.fromkeys(("AtariNet", "Net"), "compat.nets:AtariNet"),
+    **{
+        f"compute_{term}_loss": "compat.losses"
+        for term in ("baseline", "entropy", "policy_gradient")
+    },
+}
+__getattr__ = lazy_exports("torchbeast", _HOMES)
+
+
+def main(flags: argparse.Namespace | Sequence[str] | None = None) -> None:
+    """Takes what `parser` returned, or a command line."""
+    with exit_on_error("monobeast", is_command=not isinstance(flags, argparse.Namespace)):
+        commands.run(commands.monobeast_settings(given_flags("monobeast", flags)))
+
+
+def train(flags: argparse.Namespace) -> None:
+    commands.run(commands.monobeast_settings(given_flags("monobeast", flags) | {"mode": "train"}))
+
+
+def test(flags: argparse.Namespace, num_episodes: int = 10) -> None:
+    commands.test(commands.monobeast_settings(given_flags("monobeast", flags)), num_episodes)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""Trains as the 2019 polybeast_learner did: with its defaults, on servers that are running."""
+
+import argparse
+from collections.abc import Sequence
+
+from torchbeast.command_line import exit_on_error
+from torchbeast.compat import commands
+from torchbeast.compat.flags import given_flags, make_parser
+from torchbeast.importing import lazy_exports
+
+commands.set_up_process()
+parser = make_parser("polybeast_learner")
+
+# They need torch, which --help should not wait for.
+_HOMES = {
+    "Net": "compat.nets",
+    **dict.fromkeys(("inference", "learn", "EnvOutput", "AgentOutput", "Batch"), "compat.threads"),
+    **{
+        f"compute_{term}_loss": "compat.losses"
+        for term in ("baseline", "entropy", "policy_gradient")
+    },
+}
+__getattr__ = lazy_exports("torchbeast", _HOMES)
+
+
+def main(flags: argparse.Namespace | Sequence[str] | None = None) -> None:
+    """Takes what `parser` returned, or a command line."""
+    with exit_on_error("polybeast_learner", is_command=not isinstance(flags, argparse.Namespace)):
+        commands.run(commands.learner_settings(given_flags("polybeast_learner", flags)))
+
+
+def train(flags: argparse.Namespace) -> None:
+    commands.run(
+        commands.learner_settings(given_flags("polybeast_learner", flags) | {"mode": "train"})
+    )
+
+
+def test(flags: argparse.Namespace, num_episodes: int = 10) -> None:
+    commands.test(commands.learner_settings(given_flags("polybeast_learner", flags)), num_episodes)
+
+
+if __name__ == "__main__":
+    main()
