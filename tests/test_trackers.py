@@ -46,7 +46,8 @@ def test_tensorboard_forgets_what_came_after_the_checkpoint(small):
 
 @pytest.mark.parametrize("where", ["__init__", "write", "close", "hang"])
 def test_a_tracker_that_fails_never_stops_training(small, monkeypatch, where):
-    is_done = threading.Event()
+    is_done, closed, close = threading.Event(), [], TensorBoard.close
+    monkeypatch.setattr(TensorBoard, "close", lambda *arguments: closed.append(close(*arguments)))
     monkeypatch.setattr(trackers, "SEND_SECONDS", 0.01)
     if where == "hang":
         monkeypatch.setattr(trackers, "CLOSE_SECONDS", 0.1)
@@ -58,6 +59,7 @@ def test_a_tracker_that_fails_never_stops_training(small, monkeypatch, where):
     for thread in threading.enumerate():
         if "TensorBoard" in thread.name:
             thread.join(120)
+    assert len(closed) == (where in ("write", "hang"))
     assert json.loads((result.run_dir / "meta.json").read_text())["successful"]
     words = "did not finish within" if where == "hang" else "failed, and the run goes on without"
     assert f"TensorBoard {words}" in (result.run_dir / "out.log").read_text()

@@ -18,6 +18,7 @@ RENEW_SECONDS = 3.0
 # How long a lease from another host may stand unchanged. No two clocks are compared.
 STALE_SECONDS = 30.0
 _POLL_SECONDS = 0.2
+_READ_TRIES = 3
 
 
 class Lease:
@@ -37,7 +38,11 @@ class Lease:
     def check(self) -> None:
         """Call it before a write. A run that was suspended may have lost its lease meanwhile."""
         if time.monotonic() - self._checked_at >= RENEW_SECONDS:
-            if not self._is_ours():
+            try:
+                is_lost = not self._is_ours()
+            except OSError:  # A file system's trouble is no sign of another run.
+                is_lost = False
+            if is_lost:
                 raise UsageError(
                     f"Another run has taken over {self._path.parent}, or its {NAME} was removed. "
                     "This one stops without saving."
@@ -48,19 +53,27 @@ class Lease:
         self._is_released.set()
         self._renewer.join(STALE_SECONDS)
         # NFS keeps a file that is removed while open, under another name.
-        os.close(self._descriptor)
-        if self._is_ours():
-            self._path.unlink()
+        with contextlib.suppress(OSError):
+            os.close(self._descriptor)
+        # A lease that stays behind lapses.
+        with contextlib.suppress(OSError):
+            if self._is_ours():
+                self._path.unlink()
 
     def _is_ours(self) -> bool:
         return (self._read() or b"").startswith(self._claim)
 
-    def _read(self) -> bytes | None:
+    def _read(self, tries: int = _READ_TRIES) -> bytes | None:
         # Opening makes NFS ask the server, where a stat would be answered from its cache.
         try:
             return self._path.read_bytes()
         except FileNotFoundError:
             return None
+        except OSError as error:  # Such as ESTALE, when another host has just replaced the file.
+            if tries == 1:
+                raise OSError(error.errno, error.strerror, str(self._path)) from None
+        time.sleep(_POLL_SECONDS)
+        return self._read(tries - 1)
 
     def _acquire(self) -> int:
         while True:

@@ -62,11 +62,13 @@ class Feed:
     def _run(self, make: Callable[[], Tracker]) -> None:
         try:
             tracker, is_last = make(), False
-            while not is_last:
-                is_last = self._is_closing.wait(SEND_SECONDS)
-                for step, values in self._take():
-                    tracker.write(step, values)
-            tracker.close(self._is_successful)
+            try:
+                while not is_last:
+                    is_last = self._is_closing.wait(SEND_SECONDS)
+                    for step, values in self._take():
+                        tracker.write(step, values)
+            finally:
+                tracker.close(self._is_successful)
         except Exception as error:
             words = f"{self._name} failed, and the run goes on without it: {error!r}"
             self._say(words, logging.WARNING)
