@@ -290,18 +290,24 @@ def test_a_drain_is_no_fault_even_if_the_learner_is_busy(remote):
             assert not learner.metrics.get("server_faults")
 
 
-@pytest.mark.slow
-def test_a_quick_odd_server_does_not_outvote_slow_ones(remote):
-    def slow():
-        time.sleep(4)
-        return envs.Counter()
+def test_a_quick_odd_server_does_not_outvote_slow_ones(remote, monkeypatch):
+    monkeypatch.setattr("torchbeast.acting.fleet.ANSWER_SECONDS", 0)
+    is_decided = threading.Event()
+
+    class Slow(envs.Counter):
+        """The second server is not heard before the vote, which leaves one against one."""
+
+        def reset(self, **arguments):
+            is_decided.wait(1 if self.env_index < 4 else DEADLINE)
+            return super().reset(**arguments)
 
     with (
-        serving(slow) as one,
-        serving(slow) as two,
+        serving(Slow) as one,
+        serving(Slow) as two,
         serving(envs.Cue) as odd,
         remote([odd, one, two], num_actors=6) as learner,
     ):
+        is_decided.set()
         assert learner.agent.observation_space == envs.Counter.observation_space
 
 

@@ -74,6 +74,18 @@ class Fleet:
         groups = sum(len(keeper.groups) for keeper in keepers)
         return f"envs {len(self._share.env_ids)}, groups {groups}, servers {servers}, link {links}"
 
+    def live_servers(self) -> list[str]:
+        """Those that are stepping envs or building them, by their names in the roster."""
+
+        async def find() -> list[str]:
+            return [name for name, keeper in self._keepers.items() if keeper.is_alive]
+
+        return self._loop.run(find())
+
+    def wait_for_offer(self, seconds: float) -> bool:
+        """Returns whether `offer` will now answer at once."""
+        return bool(concurrent.futures.wait([self._offer], seconds).done)
+
     def offer(self) -> Offer:
         """The one that all groups must share. The deadlines of a start bound this wait."""
         return self._offer.result().with_actions(self._config.num_actions)
@@ -171,7 +183,8 @@ class Fleet:
         elif is_overdue:
             self._fail(self._error_of_absence())
         elif self._agreement and not self._offer.done() and self._has_heard_enough():
-            if (refusals := self._agreement.decide()) and self._needs_every_server:
+            favoured = {keeper.host.name for keeper in self._serving_our_env()}
+            if (refusals := self._agreement.decide(favoured)) and self._needs_every_server:
                 self._fail(UsageError(refusals[0].text))
             elif self._agreement.offer:
                 self._offer.set_result(self._agreement.offer)
@@ -195,8 +208,12 @@ class Fleet:
         if is_unanimous or self._seconds_with_offers <= ANSWER_SECONDS:
             return is_unanimous
         # A slow server is left to join later, unless only those of another env have been heard.
-        right = [k for k in keepers if k.is_alive and k.host.env_name == self._config.env]
+        right = self._serving_our_env()
         return not right or any(k.attempt.is_welcomed for k in right)
+
+    def _serving_our_env(self) -> list[Keeper]:
+        keepers = self._keepers.values()
+        return [k for k in keepers if k.is_alive and k.host.env_name == self._config.env]
 
     def _fail(self, error: Exception) -> None:
         self._error = self._error or error

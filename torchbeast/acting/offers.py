@@ -120,8 +120,13 @@ class Agreement:
             self._servers[name] = server
             self._proposals[env_ids.start] = name, offer
 
-    def decide(self) -> list[Trouble]:
-        """Returns what is wrong with each of the others."""
+    def decide(self, favoured: set[str]) -> list[Trouble]:
+        """The `favoured` servers' votes come first. Returns what is wrong with each other offer."""
+
+        def votes(kind: list[tuple[str, Offer]]) -> tuple[int, int]:
+            servers = {self._servers[name] for name, _ in kind}
+            return len(servers & favoured), len(servers)
+
         proposals = [self._proposals[start] for start in sorted(self._proposals)]
         kinds: list[list[tuple[str, Offer]]] = []
         for proposal in proposals:
@@ -129,7 +134,7 @@ class Agreement:
                 same.append(proposal)
             else:
                 kinds.append([proposal])
-        chosen = max(kinds, key=lambda kind: len({self._servers[name] for name, _ in kind}))
+        chosen = max(kinds, key=votes)
         self._holder, self.offer = chosen[0]
         self._proposals.clear()
         self._is_decided.set()
