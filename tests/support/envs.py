@@ -248,3 +248,14 @@ def uneven(env_index, num_envs, mode, long):
     """Even envs have episodes of one step."""
     make = in_mode(mode, lambda index: Counter(index, long if index % 2 else 1))
     return make(env_index) if mode == "single" else make(env_index, num_envs)
+
+
+class Fragile(Counter):
+    """Env 1 fails at the 15th step of every episode."""
+
+    def __init__(self, env_index):
+        super().__init__(env_index, length=20)
+
+    def step(self, action):
+        assert (self.env_index, self.t) != (1, 14)
+        return super().step(action)

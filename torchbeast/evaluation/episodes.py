@@ -1,6 +1,7 @@
 """Plays equally many episodes in each env, so that short ones are not favoured."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from torchbeast.agents.distributions import Policy
 from torchbeast.config import Config
 from torchbeast.envs.factory import EnvFactory
 from torchbeast.envs.tasks import Tasks
+from torchbeast.errors import UsageError
 from torchbeast.journal import News
 from torchbeast.learners.share import Share
 
@@ -40,6 +42,7 @@ class Exam(NamedTuple):
 
 # Apart from those of training, which count the resumes in this place.
 _FIRST_SEED_KEY = 2**31
+_POLL_SECONDS = 0.1
 
 
 def play(
@@ -58,9 +61,15 @@ def play(
         with contextlib.ExitStack() as parts:
             fleet = Fleet(config, share, exam.factory, _FIRST_SEED_KEY + start)
             parts.callback(fleet.close)
+            while not fleet.wait_for_offer(_POLL_SECONDS):
+                if hear(fleet.journal.take()):
+                    return None
             agent = make_agent(fleet.offer())
             if config.eval_greedy:
-                parts.enter_context(agent.register_forward_hook(_make_greedy))
+                # On the instance, it also serves an `act` of the agent's own. A hook would miss
+                # one that calls `self.forward`.
+                parts.callback(setattr, agent, "forward", agent.forward)
+                agent.forward = functools.partial(_greedily, agent.forward)  # type: ignore[method-assign]
             in_lockstep = config.model_copy(update={"deterministic": True})
             actor = TurnTakingActor(agent, fleet, in_lockstep, share, exam.device)
             parts.callback(actor.close)
@@ -105,11 +114,14 @@ class _Sheet:
 
     def add(self, rollout: Rollout, summary: RolloutSummary) -> None:
         ended = dict(zip(summary.episode_columns, summary.episode_returns, strict=True))
-        columns = rollout.env_id, rollout.valid[0], rollout.steps.reward[1]
-        for column, (env, is_valid, reward) in enumerate(
+        columns = rollout.env_id, rollout.steps.first[0], rollout.valid[0], rollout.steps.reward[1]
+        for column, (env, is_first, is_valid, reward) in enumerate(
             zip(*map(Tensor.tolist, columns), strict=True)
         ):
             if not is_valid:
+                # Playing a lost episode again would favour those that do not reach the fault.
+                if env in self._so_far and (is_first or self._so_far[env][1]):
+                    self._note(Episode(env, *self._so_far[env], is_cut=True))
                 self._so_far.pop(env, None)
                 if self._left[env]:
                     self._so_far[env] = 0.0, 0
@@ -132,13 +144,18 @@ class _Greedy:
         self._policy = policy
 
     def sample(self) -> Any:
-        return self._policy.mode
+        try:
+            return self._policy.mode
+        except (AttributeError, NotImplementedError) as error:
+            raise UsageError(
+                f"A greedy action is the policy's `mode`, which {type(self._policy).__name__} "
+                f"lacks ({error!r}). Add one, or evaluate with sampled actions."
+            ) from error
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._policy, name)
 
 
-def _make_greedy(agent: Any, arguments: Any, result: Any) -> Any:
-    """As a hook of `forward`, it also serves an agent that has an `act` of its own."""
-    output, state = result
+def _greedily(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    output, state = forward(*arguments, **options)
     return output._replace(policy=_Greedy(output.policy)), state

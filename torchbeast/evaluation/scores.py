@@ -22,7 +22,11 @@ def count_envs(config: Config) -> tuple[int, int]:
         envs_of_each = math.ceil(config.eval_num_actors / num_tasks)
     else:
         most = max(1, min(_MAX_DEFAULT_ENVS, config.num_actors) // num_tasks)
+        most = min(most, of_each_task)
         envs_of_each = max(count for count in range(1, most + 1) if of_each_task % count == 0)
+        # The exact number of episodes is not worth more than half the envs.
+        if 2 * envs_of_each < most:
+            envs_of_each = math.ceil(of_each_task / math.ceil(of_each_task / most))
     return envs_of_each * num_tasks, math.ceil(of_each_task / envs_of_each)
 
 
@@ -30,22 +34,25 @@ def summarise(episodes: Sequence[Episode], tasks: Tasks) -> dict[str, Any]:
     """As JSON data. The pooled figures, and `tasks` with the same for each if there are several."""
     episodes = sorted(episodes, key=lambda episode: episode.env_id)
     by_task = {
-        name: _figures([e for e in episodes if tasks.of(e.env_id) == task])
+        name: [e for e in episodes if tasks.of(e.env_id) == task]
         for task, name in enumerate(tasks.names)
     }
-    return _figures(episodes) | ({"tasks": by_task} if len(by_task) > 1 else {})
+    pooled = _figures(episodes, list(by_task.values()))
+    if len(by_task) == 1:
+        return pooled
+    return pooled | {"tasks": {name: _figures(own, [own]) for name, own in by_task.items()}}
 
 
-def _figures(episodes: Sequence[Episode]) -> dict[str, Any]:
+def _figures(episodes: Sequence[Episode], by_task: Sequence[Sequence[Episode]]) -> dict[str, Any]:
     returns = [episode.total_reward for episode in episodes]
     mean, interval = statistics.fmean(returns), None
-    if (count := len(returns)) > 1:
-        radius = student_quantile(0.975, count - 1) * float(np.std(returns, ddof=1)) / count**0.5
+    if min(map(len, by_task)) > 1:
+        radius = _radius([[episode.total_reward for episode in own] for own in by_task])
         interval = [mean - radius, mean + radius]
     return {
         "mean_return": mean,
         "ci95": interval,
-        "episodes": count,
+        "episodes": len(episodes),
         "cut_episodes": sum(episode.is_cut for episode in episodes),
         "mean_length": statistics.fmean(episode.length for episode in episodes),
         "returns": returns,
@@ -53,7 +60,17 @@ def _figures(episodes: Sequence[Episode]) -> dict[str, Any]:
     }
 
 
-def student_quantile(probability: float, freedom: int) -> float:
+def _radius(by_task: Sequence[Sequence[float]]) -> float:
+    """Each task's count is fixed, so the gaps between the tasks' means are no uncertainty."""
+    counts = np.array([len(returns) for returns in by_task])
+    variances = np.array([np.var(returns, ddof=1) for returns in by_task]) * counts
+    if not (total := variances.sum()):
+        return 0.0
+    freedom = 1 / ((variances / total) ** 2 / (counts - 1)).sum()  # Welch and Satterthwaite's.
+    return float(student_quantile(0.975, freedom) * total**0.5 / counts.sum())
+
+
+def student_quantile(probability: float, freedom: float) -> float:
     """With t = sqrt(freedom) * tan(angle), the angle's density is cos(angle) ** (freedom - 1)."""
     edges = np.linspace(-np.pi / 2, np.pi / 2, 200_001)
     cumulative = (np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1)).cumsum()
