@@ -1,5 +1,7 @@
 """Which checkpoints are kept, and runs that start from one."""
 
+import functools
+import shutil
 import time
 
 import pytest
@@ -30,6 +32,36 @@ def test_the_last_few_and_the_best_by_return_are_kept(make_learner):
     top = max(saved[1:], key=lambda row: row["mean_return_100"])
     assert (best["counters"]["steps"], best["score"]) == (top["step"], {"mean_return_100": 2})
     assert learner.metrics["mean_return_100"] == 0
+
+
+def test_checkpoints_of_another_task_or_run_are_set_aside(small):
+    def best_of(steps, length):
+        settings = {"env_kwargs": {"length": length}, "eval_interval": 999, "eval_episodes": 1}
+        torchbeast.train(envs.Counter, xpid="run", total_steps=steps, **small | settings)
+        return torch.load(run_dir / "best.tar")["score"]["eval/mean_return"]
+
+    run_dir = small["savedir"] / "run"
+    assert [best_of(20, 7), best_of(60, 3), best_of(100, 3)] == [7, 3, 3]
+    assert len(list(run_dir.glob("earlier/*/best.tar"))) == 1
+    (run_dir / "model.tar").unlink()
+    assert best_of(20, 2) == 2
+    assert len(list(run_dir.glob("checkpoints/*"))) == 1
+    assert len(list(run_dir.glob("earlier/*/checkpoints/*"))) == 3
+
+
+def test_a_checkpoint_in_another_runs_folder_brings_its_own_settings(small, make_learner):
+    source = torchbeast.train(envs.Counter, total_steps=9, use_lstm=True, **small).run_dir
+    other = torchbeast.train(envs.Cue, total_steps=9, **small).run_dir
+    copy = shutil.copy(source / "model.tar", other / "copy.tar")
+    with make_learner(None, init_from=copy) as learner:
+        assert (learner.config.env, learner.config.use_lstm) == ("support.envs:Counter", True)
+
+
+def test_a_partial_is_recorded_by_what_it_builds(make_learner):
+    env, agent = functools.partial(envs.Counter, length=3), functools.partial(Uniform)
+    with make_learner(env, agent) as learner:
+        assert learner.config.env == "support.envs:Counter.<partial>"
+        assert learner.config.agent == "support.agents:Uniform.<partial>"
 
 
 def test_a_finished_run_goes_on_with_more_steps_and_refuses_another_network(small):

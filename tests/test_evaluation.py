@@ -1,17 +1,23 @@
 import json
 import math
+import signal
+import threading
 
 import pytest
 import torch
 from support import envs
 from support.agents import Tallying, Uniform
 from support.checks import assert_exact, read_log
-from support.commands import run
+from support.commands import free_port, run
 from support.serving import serving
 
 import torchbeast
 from torchbeast.__main__ import main
-from torchbeast.evaluation.scores import student_quantile
+from torchbeast.envs.factory import EnvFactory
+from torchbeast.envs.tasks import Tasks
+from torchbeast.evaluation import periodic
+from torchbeast.evaluation.episodes import Episode, Exam, play
+from torchbeast.evaluation.scores import count_envs, student_quantile, summarise
 
 
 @pytest.fixture
@@ -53,6 +59,51 @@ def test_students_quantile_agrees_with_the_tables(freedom, expected):
     assert student_quantile(0.975, freedom) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize(("episodes", "expected"), [(37, (19, 2)), (100, (25, 4)), (7, (7, 1))])
+def test_episodes_are_rounded_up_sooner_than_played_in_one_env(episodes, expected):
+    assert count_envs(torchbeast.Config(eval_episodes=episodes)) == expected
+
+
+def test_the_gap_between_tasks_does_not_widen_the_pooled_interval():
+    pairs = [(0, 0), (0, 2), (1, 100), (1, 102)]
+    episodes = [Episode(env, total, 1, False) for env, total in pairs]
+    score, radius = summarise(episodes, Tasks.of_run("a,b", range(2))), 4.30265 * math.sqrt(0.5)
+    assert score["ci95"] == pytest.approx([51 - radius, 51 + radius], rel=1e-5)
+
+
+def test_a_stop_is_heard_while_the_envs_are_built():
+    is_heard, waits = threading.Event(), []
+
+    def slow():
+        waits.append(is_heard.wait(30))
+        return envs.Counter()
+
+    config, tasks = torchbeast.Config(num_servers=0, seed=0), Tasks.of_run("slow", range(1))
+    exam = Exam(config, EnvFactory(slow), tasks, range(1), 1, 1, torch.device("cpu"))
+    assert play(exam, None, lambda _: is_heard.set() or True) is None
+    assert all(waits)
+
+
+def test_greedy_reaches_an_act_that_calls_forward(small):
+    class Direct(Uniform):
+        def act(self, step, state):
+            output, state = self.forward(step, state)
+            action = output.policy.sample()
+            return (action, output.policy.log_prob(action), ()), state
+
+    settings = {"eval_interval": 99, "eval_greedy": True, "learning_rate": 0, "total_steps": 9}
+    settings |= {"normalize_observations": True}
+    assert torchbeast.train(envs.Paying, Direct, **small | settings).metrics["eval/ci95_high"] == 0
+
+
+def test_greedy_with_a_policy_that_has_no_mode_does_not_stop_training(small, monkeypatch):
+    monkeypatch.delattr(torchbeast.Categorical, "mode")
+    settings = {"eval_interval": 99, "eval_greedy": True, "total_steps": 9}
+    result = torchbeast.train(envs.Paying, Uniform, **small | settings)
+    assert "which Categorical lacks" in (result.run_dir / "out.log").read_text()
+    assert not result.needs_resume
+
+
 def test_greedy_takes_the_mode_and_sampling_follows_the_seed(make_learner, evaluate):
     with make_learner(envs.Paying, Uniform) as learner:
         next(learner.rollouts())
@@ -64,11 +115,15 @@ def test_greedy_takes_the_mode_and_sampling_follows_the_seed(make_learner, evalu
     assert sampled != evaluate(learner.run_dir, "--episodes", 400, "--seed", 1)
 
 
-def test_a_fault_in_evaluation_adds_no_partial_episode(trained, evaluate, tmp_path):
+def test_an_episode_lost_to_a_fault_counts_as_cut(trained, evaluate, tmp_path):
     run_dir = trained("support.traced:Traced", Uniform, env_kwargs={"cues": str(tmp_path)})
     (tmp_path / "1").write_text("step")
-    assert evaluate(run_dir, "--episodes", 8)["returns"] == [28] * 8
-    assert not (tmp_path / "1").exists()
+    score = evaluate(run_dir, "--episodes", 8)
+    assert (score["returns"], score["cut_episodes"]) == ([28, 28, 0] + [28] * 5, 1)
+
+    run_dir = trained(envs.Counter, Uniform)
+    score = evaluate(run_dir, "--env", "support.envs:Fragile", "--episodes", 8)
+    assert (score["returns"], score["cut_episodes"]) == ([20, 20, 14, 14] + [20] * 4, 2)
 
 
 def test_a_run_on_remote_servers_is_scored_there(small, evaluate):
@@ -77,6 +132,8 @@ def test_a_run_on_remote_servers_is_scored_there(small, evaluate):
         result = torchbeast.train(total_steps=100, **small | settings)
         assert result.metrics["eval/mean_return"] == 7
         main(["eval", str(result.run_dir)])
+        settings |= {"env_servers": f"127.0.0.1:{free_port()},{address}"}
+        assert torchbeast.train(total_steps=9, **small | settings).metrics["eval/mean_return"] == 7
 
 
 @pytest.mark.parametrize(
@@ -124,7 +181,8 @@ def test_the_best_checkpoint_is_that_of_the_best_evaluation(make_learner, evalua
             next(rollouts)
         assert learner.metrics["step"] > 0
     scores = [row["eval/mean_return"] for row in read_log(learner.run_dir)]
-    assert [float(score) for score in scores if score] == [0, 2, 1, 1, 0]
+    # The resume first makes up the one that was due when the loop was left.
+    assert [float(score) for score in scores if score] == [0, 2, 1, 1, 1, 0]
     assert evaluate(learner.run_dir / "best.tar", "--greedy")["mean_return"] == 2
     assert torch.load(learner.run_dir / "best.tar")["score"] == {"eval/mean_return": 2}
 
@@ -136,6 +194,61 @@ def test_an_evaluation_that_fails_does_not_stop_training(small):
     result = torchbeast.train(only_four, total_steps=30, eval_interval=99, **small)
     assert result.metrics["step"] >= 30
     assert "Evaluation failed; training goes on" in (result.run_dir / "out.log").read_text()
+
+
+def test_evaluation_gets_its_own_options_until_a_resume_turns_it_off(small):
+    class Paid(envs.Obedient):
+        def step(self, action):
+            return self.observe(action), self.level, True, False, {}
+
+    def train(steps, **settings):
+        result = torchbeast.train(Paid, Uniform, xpid="run", total_steps=steps, **small | settings)
+        return result.metrics.get("eval/mean_return"), (result.run_dir / "out.log").read_text()
+
+    score, messages = train(20, eval_interval=999, env_options={"level": 1})
+    assert score == -1
+    assert "--env_options has no effect on evaluation" in messages
+    assert train(60, eval_env_options={"level": 5})[0] == 5
+    score, messages = train(100, eval_interval=0, wandb_project="")
+    assert score is None
+    assert "--eval_interval has no effect" not in messages
+
+
+@pytest.mark.parametrize("peer", ["done", "failed", "stopped"])
+def test_a_learner_answers_the_others_while_it_evaluates(small, monkeypatch, peer):
+    said = []
+
+    def gather(_, value):
+        said.append(value)
+        return [value, peer if isinstance(value, str) else []]
+
+    monkeypatch.setattr(periodic, "gather_json", gather)
+    monkeypatch.setattr(periodic, "_ROLL_CALL_SECONDS", 0)
+    result = torchbeast.train(envs.Counter, total_steps=9, eval_interval=99, **small)
+    assert said[0] == "playing"
+    assert ("done" in said) == ("eval/mean_return" in result.metrics) == (peer == "done")
+    assert result.needs_resume == (peer == "stopped")
+
+
+@pytest.mark.parametrize("stop", ["time", "signal"])
+def test_a_resume_makes_up_an_interrupted_evaluation(small, stop):
+    def warned(env_index):
+        if env_index == 4:
+            signal.raise_signal(signal.SIGUSR1)
+        return envs.Counter()
+
+    settings = small | {"xpid": "run", "total_steps": 9, "eval_interval": 99}
+    run_dir = small["savedir"] / "run"
+    if stop == "time":
+        assert torchbeast.train(envs.Counter, time_limit=1e-6, **settings).needs_resume
+    else:
+        with pytest.raises(SystemExit, match="75"):
+            torchbeast.train(warned, **settings)
+    assert "final evaluation is still owed. Resume with" in (run_dir / "out.log").read_text()
+    assert not json.loads((run_dir / "meta.json").read_text())["successful"]
+    for _ in range(2):
+        assert not torchbeast.train(envs.Counter, time_limit=1e-6, **settings).needs_resume
+    assert [row["eval/mean_return"] for row in read_log(run_dir)] == [None, "7.0"]
 
 
 @pytest.mark.slow

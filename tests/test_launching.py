@@ -205,11 +205,11 @@ def test_a_rank_table_gives_each_rank_its_servers(tmp_path):
 def test_a_launched_rank_holds_a_repeated_sigterm():
     delivered = []
     earlier = signal.signal(signal.SIGTERM, lambda *_: delivered.append(True))
-    signals = StopSignals(is_launched=True)
+    signals = StopSignals(is_launched=True, saves=True)
     signals.hold()
     for _ in range(2):
         signal.raise_signal(signal.SIGTERM)
     assert not delivered
-    signals.release(is_failing=False)
+    signals.release(None)
     signal.signal(signal.SIGTERM, earlier)
     assert delivered == [True]

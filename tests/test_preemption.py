@@ -1,5 +1,6 @@
 """Time limits, a scheduler's warnings, the Slurm file and the lease on a run directory."""
 
+import errno
 import json
 import os
 import shutil
@@ -80,15 +81,40 @@ def test_a_warning_reaches_the_scripts_own_handler_after_the_save(make_learner):
     assert saw_checkpoint == [True]
 
 
+def test_every_start_advances_however_short_its_time_limit(small):
+    settings = small | {"xpid": "run", "time_limit": 1e-6}
+    results = [torchbeast.train(envs.Counter, **settings) for _ in range(2)]
+    assert [(it.metrics["updates"], it.needs_resume) for it in results] == [(1, True), (2, True)]
+
+
+def test_a_run_that_saves_nothing_asks_for_no_requeue(small, make_learner):
+    result = torchbeast.train(envs.Counter, time_limit=1e-6, disable_checkpoint=True, **small)
+    assert not result.needs_resume
+    learner = make_learner(envs.Counter, disable_checkpoint=True)
+    signal.raise_signal(signal.SIGUSR1)
+    with pytest.raises(SystemExit, match="not saved"):
+        learner.close()
+
+
+def test_an_exception_swallows_no_signal_and_is_still_shown(make_learner, capsys):
+    def prune():
+        with make_learner(envs.Counter):
+            signal.raise_signal(signal.SIGUSR1)
+            raise ZeroDivisionError("pruned")
+
+    with pytest.raises(SystemExit, match="75"):
+        prune()
+    assert "ZeroDivisionError: pruned" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_a_run_stopped_five_times_has_one_log_and_solves_cartpole(run_dir):
     flags = ["--env", "CartPole-v1", "--xpid", "run", "--seed", 1, "--deterministic"]
     for stop in ("time", signal.SIGUSR1, signal.SIGTERM, "time", signal.SIGINT):
         rows = len(read_log(run_dir)) if run_dir.exists() else 0
         if stop == "time":
-            assert (
-                run("polybeast", *flags, "--time_limit", 5, "--total_steps", "1e9").returncode == 75
-            )
+            result = run("polybeast", *flags, "--time_limit", 1, "--total_steps", "1e9")
+            assert result.returncode == 75, result.stderr
             continue
         with started("polybeast", *flags, "--total_steps", "1e9") as job:
             wait_for_rows(run_dir, rows + 3)
@@ -160,6 +186,17 @@ def test_a_live_run_on_another_host_keeps_its_directory(make_learner, other_host
         ):
             make_learner(envs.Counter, xpid="run")
         take(learner, 1)
+
+
+def test_a_lease_that_cannot_be_read_ends_no_run(tmp_path, monkeypatch):
+    def fail(_):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    held = lease.Lease(tmp_path)
+    monkeypatch.setattr(lease, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(Path, "read_bytes", fail)
+    held.check()
+    held.release()
 
 
 def test_the_lease_of_a_dead_host_lapses_and_its_run_can_write_no_more(

@@ -36,6 +36,7 @@ def assert_scored_by_task(rows):
 def test_the_log_has_each_tasks_score(make_learner, env, num_actors, num_servers):
     with make_learner(env, num_actors=num_actors, num_servers=num_servers, xpid="run") as learner:
         take_until_each_env_has(learner, 12)
+    assert ("a multiple of 2" in (learner.run_dir / "out.log").read_text()) == num_actors % 2
     with make_learner(None, xpid="run") as learner:
         take(learner, 1)
     assert_scored_by_task(read_log(learner.run_dir))
@@ -130,6 +131,14 @@ def test_options_survive_a_restart_and_a_resume(make_learner):
         settings |= {"env_options": {"level": given}, "num_servers": 0}
         with make_learner(envs.Obedient, Uniform, **settings) as learner:
             assert (first_levels(learner), learner.env_options) == ({expected}, {"level": expected})
+
+
+def test_new_options_outlast_a_start_that_saved_nothing(make_learner):
+    with make_learner(envs.Obedient, xpid="run", env_options={"level": 1}) as learner:
+        take(learner, 1)
+    make_learner(None, xpid="run", env_options={"level": 2}, disable_checkpoint=True).close()
+    with make_learner(None, xpid="run") as learner:
+        assert learner.env_options == {"level": 2}
 
 
 def test_options_reach_a_remote_server(make_learner):

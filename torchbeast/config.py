@@ -217,12 +217,14 @@ class LearningSettings(Settings):
 class EvaluationSettings(Settings):
     """Evaluation while training"""
 
-    eval_interval: Count | None = None
-    """Steps between evaluations, on envs of their own. There is also one at the end."""
+    eval_interval: Annotated[int, BeforeValidator(_as_count), Field(ge=0)] | None = None
+    """Steps between evaluations, on envs of their own, with one at the end. 0 turns them off."""
     eval_episodes: Count = 32
     """Episodes in each, rounded up so that every env plays equally many."""
     eval_num_actors: Annotated[Count, Field(le=2**20)] | None = None
     """Envs that play them. By default, up to 32."""
+    eval_env_options: JsonObject = {}
+    """A JSON object that their resets get as `options`. They never get those of training."""
     eval_greedy: bool = False
     """Take the most likely action in place of a sampled one."""
     eval_max_episode_steps: Count = 30_000
@@ -281,8 +283,8 @@ class RunSettings(Settings):
     """How many of the last checkpoints to keep in checkpoints/, beside model.tar and best.tar."""
     disable_tensorboard: bool = False
     """Write no TensorBoard events."""
-    wandb_project: PathText | None = None
-    """Also log to this Weights & Biases project."""
+    wandb_project: str | None = None
+    """Also log to this Weights & Biases project. An empty name turns that off."""
     disable_checkpoint: bool = False
     """Write no checkpoint."""
     disable_cuda: bool = False

@@ -1,5 +1,6 @@
 """Finds and calls the code that users name as `module:name`."""
 
+import functools
 import importlib
 import inspect
 import sys
@@ -68,6 +69,9 @@ def import_callable(path: str, flag: str) -> Callable[..., Any]:
 
 def name_of(code: Callable[..., Any]) -> str:
     """The `module:name` under which a run records a class or function."""
+    if isinstance(code, functools.partial):
+        # Marked as a lambda is: the name alone would build it without its arguments.
+        return f"{name_of(code.func)}.<partial>"
     return f"{code.__module__}:{getattr(code, '__qualname__', type(code).__qualname__)}"
 
 

@@ -16,6 +16,7 @@ from torchbeast.importing import import_callable
 from torchbeast.learners.placement import is_launched, places_to_start
 from torchbeast.runs.directory import resumed_metadata
 from torchbeast.startup import AgentSource, make_plan
+from torchbeast.stopping import requeue_only_if
 
 if TYPE_CHECKING:
     from torchbeast.agents.agent import Agent
@@ -39,7 +40,7 @@ def count_learners_to_start(env: EnvSource | None, agent: AgentSource | None, gi
 
 def train_on_several(
     count: int, train: TrainHere, env: EnvSource | None, agent: AgentSource | None, given: Config
-) -> tuple[Path, dict[str, Any], "Agent"]:
+) -> tuple[Path, dict[str, Any], "Agent", bool]:
     import torch
 
     from torchbeast.agents.building import build_agent
@@ -53,12 +54,14 @@ def train_on_several(
         agent = import_callable(agent, "--agent")
     settings = given.model_dump(exclude_unset=True) | {"num_learners": count}
     rank = functools.partial(_train_one, train, source, agent, settings)
-    run_dir, metrics, spaces, config, weights = launch(rank, count, given.collective_timeout)
+    with requeue_only_if(not given.disable_checkpoint):
+        ending = launch(rank, count, given.collective_timeout)
+    run_dir, metrics, needs_resume, spaces, config, weights = ending
     observations, actions = spaces
 
     trained = build_agent(agent if callable(agent) else None, observations, actions, config)
     trained.load_state_dict(torch.load(io.BytesIO(weights), "cpu", weights_only=False))
-    return run_dir, metrics, trained
+    return run_dir, metrics, trained, needs_resume
 
 
 def _train_one(train: TrainHere, env: Any, agent: Any, settings: Any, rendezvous: str) -> Any:
@@ -71,4 +74,5 @@ def _train_one(train: TrainHere, env: Any, agent: Any, settings: Any, rendezvous
     weights = io.BytesIO()
     torch.save(learner.agent.state_dict() if learner.rank == 0 else {}, weights)
     spaces = learner.agent.observation_space, learner.agent.action_space
-    return learner.run_dir, learner.metrics, spaces, learner.config, weights.getvalue()
+    outcome = learner.run_dir, learner.metrics, learner.needs_resume
+    return *outcome, spaces, learner.config, weights.getvalue()

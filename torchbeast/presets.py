@@ -155,14 +155,18 @@ def complete(settings: Mapping[str, Any], is_continuous: bool = False) -> Config
 def unused_settings(given: Config, config: Config) -> list[str]:
     """Warnings for the settings that were given but have no effect."""
     is_stock = config.agent is None
+    has_own_options = config.eval_env_options or "eval_env_options" in given.model_fields_set
+    evaluates_plainly = bool(config.eval_interval) and not has_own_options
     reasons = {
         "alpha": is_stock and config.optimizer == "adam" and "with --optimizer adam",
         "momentum": is_stock and config.optimizer == "adam" and "with --optimizer adam",
         "clip_ratio": is_stock and config.loss != "appo" and "without --loss appo",
         "reward_scale": config.normalize_returns and "with --normalize_returns",
         **dict.fromkeys(
-            EvaluationSettings.model_fields, not config.eval_interval and "without --eval_interval"
+            (name for name in EvaluationSettings.model_fields if name != "eval_interval"),
+            not config.eval_interval and "without --eval_interval",
         ),
+        "env_options": evaluates_plainly and "on evaluation; see --eval_env_options",
         **dict.fromkeys(
             ("num_learner_threads", "num_inference_threads"), "any more; see --torch_threads"
         ),

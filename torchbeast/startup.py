@@ -47,14 +47,10 @@ class Plan(NamedTuple):
     settings: dict[str, Any]  # All but those of the preset.
 
     @property
-    def keeps_env_options(self) -> bool:
-        """Whether a resume goes on with the options that its loop had set."""
-        first_ones = self.earlier_metadata.get("args", {}).get("env_options")
-        return self.config.env_options == first_ones
-
-    @property
     def fleet_config(self) -> Config:
-        if not (self.keeps_env_options and "env_options" in self.earlier_metadata):
+        """A resume starts with the options that its loop had set, unless it is given new ones."""
+        given_before = self.earlier_metadata.get("args", {}).get("env_options")
+        if self.config.env_options != given_before or "env_options" not in self.earlier_metadata:
             return self.config
         return self.config.model_copy(update={"env_options": self.earlier_metadata["env_options"]})
 
@@ -123,6 +119,11 @@ def make_plan(
     _check_ranks_agree(config, meeting)
     factory = EnvFactory(env or config.env, config.env_kwargs, config.vector_env == "auto")
     share = share_at(place, config)
+    if config.num_actors % (num_tasks := len(share.tasks.names)):
+        warnings.append(
+            f"The first tasks get one env more than the others. Make --num_actors a multiple of "
+            f"{num_tasks} to weigh them equally."
+        )
     resumes = count_resumes(earlier)
     return Plan(
         config, factory, place, share, earlier, resumes, xpid_key, warnings, given, settings

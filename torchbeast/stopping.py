@@ -1,7 +1,9 @@
 """The signals that end a run, and how each is passed on once the run has saved."""
 
+import contextlib
 import os
 import signal
+from collections.abc import Iterator
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # A scheduler sends one to a whole job, some time before it ends the job.
@@ -14,3 +16,14 @@ def pass_on(number: int) -> None:
     if number in WARNING_SIGNALS and not callable(signal.getsignal(number)):
         raise SystemExit(REQUEUE_STATUS)
     signal.raise_signal(number)
+
+
+@contextlib.contextmanager
+def requeue_only_if(saves: bool) -> Iterator[None]:
+    """Goes around `pass_on`. A run that writes no checkpoint would be requeued for ever."""
+    try:
+        yield
+    except SystemExit as ending:
+        if saves or ending.code != REQUEUE_STATUS:
+            raise
+        raise SystemExit("Stopped by a signal, and not saved: see --disable_checkpoint.") from None

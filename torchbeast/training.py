@@ -32,6 +32,7 @@ class Result(NamedTuple):
     run_dir: Path
     metrics: dict[str, Any]  # The last row of logs.csv.
     agent: "Agent"
+    needs_resume: bool  # It was saved with steps, or the final evaluation, still to do.
 
 
 def train(
@@ -42,7 +43,7 @@ def train(
     if count := count_learners_to_start(env, agent, config):
         return Result(*train_on_several(count, _train_here, env, agent, config))
     learner = _train_here(env, agent, config)
-    return Result(learner.run_dir, learner.metrics, learner.agent)
+    return Result(learner.run_dir, learner.metrics, learner.agent, learner.needs_resume)
 
 
 def _train_here(env: EnvSource | None, agent: AgentSource | None, config: Config) -> "Learner":
@@ -77,10 +78,10 @@ class Learner:
     ) -> None:
         started_at, given = time.monotonic(), with_old_savedir(with_file(config or Config()))
         place = find_place(given)
-        signals = StopSignals(place.is_launched)
+        signals = StopSignals(place.is_launched, saves=not given.disable_checkpoint)
         self._is_closed = False
         with contextlib.ExitStack() as parts:
-            parts.push(lambda kind, *_: signals.release(is_failing=kind is not None))
+            parts.push(lambda _kind, error, _traceback: signals.release(error))
             signals.hold(WARNING_SIGNALS)
             meeting = parts.enter_context(meet(place, given))
             plan = make_plan(env, agent, given, place, meeting)
@@ -128,6 +129,11 @@ class Learner:
     def metrics(self) -> dict[str, Any]:
         """The last row of logs.csv, which all learners see at the same rollout."""
         return dict(self._run.last_row)
+
+    @property
+    def needs_resume(self) -> bool:
+        """Whether steps, or the final evaluation, are left. Never with `disable_checkpoint`."""
+        return not (self._run.is_finished or self.config.disable_checkpoint)
 
     @property
     def env_options(self) -> Mapping[str, Any]:

@@ -95,14 +95,11 @@ def wire(
     record = Record(directory, config, metrics.steps, plan.earlier_metadata) if directory else None
     run = Run(path, config, updater, metrics, consensus, world(), record, fleet.journal)
     run.spaces = offer.to_saved()
-    run.last_row = saved["stats"] if saved else {}
-    run.env_options = (
-        saved["env_options"] if saved and plan.keeps_env_options else config.env_options
-    )
+    if saved:
+        run.restore(saved)
     if config.eval_interval:
-        run.examiner = Examiner(
-            config, plan.factory, actor, world(), fleet.journal, plan.share.cores, device
-        )
+        cores = plan.share.cores
+        run.examiner = Examiner(config, plan.factory, actor, world(), fleet, cores, device)
     parts.push(lambda kind, *_: run.close(is_failing=kind is not None))
     announce(run, plan._replace(warnings=plan.warnings + updater.warnings()), agent, device, fleet)
     if config.write_profiler_trace:

@@ -1,12 +1,14 @@
 """--eval_interval: scores the run while it trains. Each learner plays its share of the envs."""
 
 import logging
+import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from torchbeast.acting.actor import Actor
+from torchbeast.acting.fleet import Fleet
 from torchbeast.collective.group import Group, gather_json
 from torchbeast.collective.shares import share_of
 from torchbeast.config import Config
@@ -15,7 +17,11 @@ from torchbeast.envs.tasks import Tasks
 from torchbeast.errors import EnvError, UsageError
 from torchbeast.evaluation.episodes import Episode, Exam, play
 from torchbeast.evaluation.scores import count_envs, summarise
-from torchbeast.journal import Journal, News
+from torchbeast.journal import News
+
+_ROLL_CALL_SECONDS = 1.0
+
+_State = Literal["playing", "done", "stopped", "failed"]
 
 
 class Examiner:
@@ -25,24 +31,38 @@ class Examiner:
         factory: EnvFactory,
         actor: Actor,
         learners: Group,
-        journal: Journal,
+        fleet: Fleet,
         cores: int,
         device: torch.device,
     ) -> None:
-        self._actor, self._learners, self._journal = actor, learners, journal
+        """`actor` and `fleet` are those of training."""
+        self._actor, self._learners = actor, learners
+        self._fleet, self._journal = fleet, fleet.journal
         count, episodes_each = count_envs(config)
         # Simulators take ports by index, so these come after those of training.
         first, own = config.num_actors, share_of(count, learners.rank, learners.size)
         self._tasks = Tasks.of_run(config.env, range(first, first + count))
-        config = config.model_copy(update={"env_options": {}})
+        config = config.model_copy(update={"env_options": config.eval_env_options})
         env_ids = range(first + own.start, first + own.stop)
         self._exam = Exam(config, factory, self._tasks, env_ids, episodes_each, cores, device)
 
-    def __call__(self, should_stop: Callable[[], bool]) -> dict[str, float]:
-        """All learners call it together, and get the same columns; none if any could not play."""
-        parts = gather_json(self._learners, self._play(should_stop))
-        if any(part is None for part in parts):
+    def __call__(self, should_stop: Callable[[], bool]) -> dict[str, float] | None:
+        """All learners call it together, and get the same columns.
+
+        There are none if any learner could not play. The result is None if any was stopped.
+        """
+        roll = _RollCall(self._learners, self._exam.config.collective_timeout)
+        try:
+            episodes = self._play(lambda: should_stop() or roll.has_anyone_quit())
+            states = roll.wait_for_all("stopped" if episodes is None else "done")
+        except (EnvError, UsageError) as error:
+            self._journal.say(logging.WARNING, f"Evaluation failed; training goes on. {error}")
+            states = roll.wait_for_all("failed")
+        if "failed" in states:
             return {}
+        if "stopped" in states:
+            return None
+        parts = gather_json(self._learners, episodes)
         score = summarise([Episode(*episode) for part in parts for episode in part], self._tasks)
         columns = _columns(score, "")
         for name, figures in score.get("tasks", {}).items():
@@ -55,14 +75,37 @@ class Examiner:
                 self._journal.say(level, f"In evaluation: {text}")
             return should_stop()
 
-        agent = self._actor.copy_agent()
+        agent, exam = self._actor.copy_agent(), self._exam
+        # The envs of a server that is down would never play.
+        if exam.config.env_servers and (live := self._fleet.live_servers()):
+            exam = exam._replace(config=exam.config.model_copy(update={"env_servers": tuple(live)}))
         # Otherwise acting is drawing from the same stream meanwhile, and must not be set back.
-        with torch.random.fork_rng(_gpus(self._exam.device), self._exam.config.deterministic):
-            try:
-                return play(self._exam, lambda _: agent, hear)
-            except (EnvError, UsageError) as error:
-                self._journal.say(logging.WARNING, f"Evaluation failed; training goes on. {error}")
-                return None
+        with torch.random.fork_rng(_gpus(exam.device), exam.config.deterministic):
+            return play(exam, lambda _: agent, hear)
+
+
+class _RollCall:
+    """Learners that still play answer those that wait, so no collective lasts an evaluation."""
+
+    def __init__(self, learners: Group, collective_timeout: float) -> None:
+        self._learners = learners
+        self._seconds = min(_ROLL_CALL_SECONDS, collective_timeout / 4)
+        self._called_at = time.monotonic()
+
+    def has_anyone_quit(self) -> bool:
+        is_due = time.monotonic() - self._called_at >= self._seconds
+        return is_due and not self._call("playing") <= {"playing", "done"}
+
+    def wait_for_all(self, state: _State) -> set[_State]:
+        """The others' own deadlines bound this wait."""
+        while "playing" in (states := self._call(state)):
+            pass
+        return states
+
+    def _call(self, state: _State) -> set[_State]:
+        states = set(gather_json(self._learners, state))
+        self._called_at = time.monotonic()
+        return states
 
 
 def _gpus(device: torch.device) -> list[torch.device]:

@@ -17,7 +17,7 @@ _SIGNALS = STOP_SIGNALS + WARNING_SIGNALS
 
 
 class Consensus:
-    """Its public attributes change only at a sync, and then on all ranks."""
+    """Its public attributes change only on all ranks together."""
 
     def __init__(
         self,
@@ -32,6 +32,7 @@ class Consensus:
         self._row_seconds = ROW_SECONDS if place.size == 1 else SHARED_ROW_SECONDS
         self._saved_at = time.monotonic()
         self._deadline = started_at + (config.time_limit or math.inf)
+        self._rollouts_at_start = metrics.rollouts
         self._is_leaving = False
         self.is_row_due = self.is_save_due = False
         self.is_interrupted = self.is_anyone_leaving = self.are_all_leaving = False
@@ -47,7 +48,9 @@ class Consensus:
 
     @property
     def _is_out_of_time(self) -> bool:
-        return time.monotonic() >= self._deadline
+        # Without one rollout, a limit shorter than the start-up would requeue a run for ever.
+        has_advanced = self._metrics.rollouts > self._rollouts_at_start
+        return has_advanced and time.monotonic() >= self._deadline
 
     def share_done(self) -> float:
         return self._metrics.steps / self._config.total_steps

@@ -55,8 +55,11 @@ def find_checkpoint(run: str, savedir: str) -> Path:
 
 
 def settings_of(run: str, savedir: str) -> dict[str, Any]:
-    """Those of the run that a checkpoint is from."""
-    return _metadata_of(find_checkpoint(run, savedir))["args"]
+    """The checkpoint's own: a meta.json beside it may be of another run, or a later start."""
+    # Only --init_from, and a run that has lost its meta.json, need torch before the envs start.
+    from torchbeast.runs.checkpoints import load_checkpoint
+
+    return load_checkpoint(find_checkpoint(run, savedir))["flags"]
 
 
 def resumed_metadata(savedir: str, xpid: str | None, names_env: bool) -> dict[str, Any]:
@@ -70,17 +73,10 @@ def resumed_metadata(savedir: str, xpid: str | None, names_env: bool) -> dict[st
         for name in (CHECKPOINT, needed)
     ):
         return {}
-    return _metadata_of(expand(savedir) / xpid / CHECKPOINT)
-
-
-def _metadata_of(checkpoint: Path) -> dict[str, Any]:
-    folder = checkpoint.parent.parent if checkpoint.parent.name == RECENT else checkpoint.parent
+    folder = expand(savedir) / xpid
     if (folder / METADATA).exists():
         return read_metadata(folder / METADATA)
-    # It was taken out of its run. Only this case needs torch before the envs start.
-    from torchbeast.runs.checkpoints import load_checkpoint
-
-    return {"args": load_checkpoint(checkpoint)["flags"]}
+    return {"args": settings_of(str(folder), savedir)}
 
 
 class RunDirectory:

@@ -36,6 +36,9 @@ class Record:
         self.progress = Progress(
             self._path / MESSAGES, step, config.total_steps, config.status_line
         )
+        with self._warning_of_failure():
+            if words := self._archive.set_aside_stale(self._metadata["args"]):
+                self.progress.say(words)
         self._feeds = []
         if not config.disable_tensorboard:
             events = functools.partial(TensorBoard, self._path, self._metadata["args"], step)
@@ -76,7 +79,12 @@ class Record:
                 self._archive.keep_if_best(column, score, contents)
 
     def close(
-        self, metrics: Metrics, last_row: Mapping[str, Any], is_saved: bool, is_successful: bool
+        self,
+        metrics: Metrics,
+        last_row: Mapping[str, Any],
+        is_saved: bool,
+        is_successful: bool,
+        owes_evaluation: bool,
     ) -> None:
         is_successful &= is_saved or self._config.disable_checkpoint or metrics.rollouts == 0
         with contextlib.ExitStack() as ends:
@@ -90,7 +98,7 @@ class Record:
                 write_metadata(self._path / METADATA, self._metadata | ending)
             if self._log.error:
                 self.progress.say("The last rows of the log were never written.", logging.WARNING)
-            self.progress.say(self._last_words(metrics, last_row, is_saved))
+            self.progress.say(self._last_words(metrics, last_row, is_saved, owes_evaluation))
 
     @contextlib.contextmanager
     def _warning_of_failure(self) -> Iterator[None]:
@@ -99,7 +107,9 @@ class Record:
         except OSError as error:
             self.progress.say(str(error), logging.WARNING)
 
-    def _last_words(self, metrics: Metrics, last_row: Mapping[str, Any], is_saved: bool) -> str:
+    def _last_words(
+        self, metrics: Metrics, last_row: Mapping[str, Any], is_saved: bool, owes_evaluation: bool
+    ) -> str:
         is_finished = metrics.steps >= self._config.total_steps
         words = f"Learning {'finished' if is_finished else 'stopped'} after {metrics.steps} steps."
         if metrics.episodes:
@@ -107,6 +117,8 @@ class Record:
             words += f" Mean return of the last {count} episodes: {score:.1f}."
         if is_saved:
             words += f" Saved {self._path / CHECKPOINT}."
-        if not is_finished and (self._path / CHECKPOINT).exists():
+        if owes_evaluation:
+            words += " The final evaluation is still owed."
+        if (owes_evaluation or not is_finished) and (self._path / CHECKPOINT).exists():
             words += f" Resume with --xpid {self._config.xpid}"
         return words

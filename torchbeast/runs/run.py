@@ -5,7 +5,7 @@ import math
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +43,9 @@ class Run:
     ) -> None:
         self.path, self.config, self.metrics = path, config, metrics
         self.last_row: dict[str, Any] = {}
-        self.env_options: dict[str, Any] = {}
-        # Takes a function that says when to stop, and returns columns for the log.
-        self.examiner: Callable[[Callable[[], bool]], dict[str, float]] | None = None
+        self.env_options = config.env_options
+        # Takes a function that says when to stop. Returns columns for the log, or None if stopped.
+        self.examiner: Callable[[Callable[[], bool]], dict[str, float] | None] | None = None
         self.spaces: dict[str, Any] = {}  # For what opens the checkpoint with no env at hand.
         self.trace: Trace | None = None
         self._evaluated_at = metrics.steps
@@ -56,6 +56,23 @@ class Run:
         self._unsent: deque[Message] = deque(maxlen=MAX_MESSAGES)
         self._owes_sync = False
         self._skips_in_a_row = 0
+
+    @property
+    def is_finished(self) -> bool:
+        return self.metrics.steps >= self.config.total_steps and not self._owes_final_evaluation
+
+    @property
+    def _owes_final_evaluation(self) -> bool:
+        is_past_the_end = self.metrics.steps >= self.config.total_steps > self._evaluated_at
+        return is_past_the_end and bool(self.config.eval_interval)
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        """Takes from a checkpoint what neither the updater nor the metrics do."""
+        self.last_row = saved["stats"]
+        self._evaluated_at = saved.get("evaluated_at", self._evaluated_at)
+        # Not meta.json's: a start that was killed may have left newer ones there.
+        if self.config.env_options == saved["flags"].get("env_options"):
+            self.env_options = saved["env_options"]
 
     def say(self, message: str, level: int = logging.INFO) -> None:
         if self._record:
@@ -150,18 +167,25 @@ class Run:
             finally:
                 if self._record:
                     is_good = is_whole and not (is_failing or self._consensus.is_interrupted)
-                    self._record.close(self.metrics, self.last_row, is_saved, is_good)
+                    self._record.close(
+                        self.metrics, self.last_row, is_saved, is_good, self._owes_final_evaluation
+                    )
 
     def _is_evaluation_due(self) -> bool:
         interval, steps, consensus = self.config.eval_interval, self.metrics.steps, self._consensus
         if not interval or consensus.is_interrupted or consensus.is_anyone_leaving:
             return False
-        has_just_finished = steps >= self.config.total_steps > self._evaluated_at
-        return has_just_finished or steps // interval > self._evaluated_at // interval
+        return self._owes_final_evaluation or steps // interval > self._evaluated_at // interval
 
     def _evaluate(self) -> None:
+        if not self.examiner:
+            return
+        if (columns := self.examiner(lambda: self._consensus.wants_to_stop)) is None:
+            self._consensus.is_interrupted = True
+            self.say(f"Step {self.metrics.steps}: evaluation stopped. A resume makes it up.")
+            return
         self._evaluated_at = self.metrics.steps
-        if self.examiner and (columns := self.examiner(lambda: self._consensus.wants_to_stop)):
+        if columns:
             self.metrics.add_values(columns)
             self._write_row_now(self._learners)
             self.say(f"Step {self.metrics.steps}: evaluated at {columns[_EVAL_SCORE]:.6g}.")
@@ -219,6 +243,7 @@ class Run:
             "stats": self.last_row,
             "counters": self.metrics.state_dict(),
             "env_options": self.env_options,
+            "evaluated_at": self._evaluated_at,
             "spaces": self.spaces,
         }
 

@@ -2,16 +2,19 @@
 
 import signal
 import threading
+import traceback
 from types import FrameType
 from typing import Any
 
-from torchbeast.stopping import STOP_SIGNALS, WARNING_SIGNALS, pass_on
+from torchbeast.errors import SaveError
+from torchbeast.stopping import STOP_SIGNALS, WARNING_SIGNALS, pass_on, requeue_only_if
 
 
 class StopSignals:
     """Holds back the first signal until `release`. A second Ctrl-C or SIGTERM acts at once."""
 
-    def __init__(self, is_launched: bool) -> None:
+    def __init__(self, is_launched: bool, saves: bool) -> None:
+        self._is_launched, self._saves = is_launched, saves
         # A launcher passes on the SIGTERM that a whole job gets, so a rank may get it twice.
         self._always_held = {*WARNING_SIGNALS, *[signal.SIGTERM] * is_launched}
         self.received: signal.Signals | None = None
@@ -29,12 +32,19 @@ class StopSignals:
         """Holds a signal that another learner got, so that all end alike."""
         self.received = self.received or number
 
-    def release(self, is_failing: bool) -> None:
+    def release(self, error: BaseException | None) -> None:
         """Puts the earlier handlers back, and hands them the signal that was held."""
         while self._earlier:
             signal.signal(*self._earlier.popitem())
         # When one learner fails, torchrun sends all SIGTERM, which must not hide the error.
-        if self.received and not is_failing:
+        is_an_echo = error is not None and self._is_launched and self.received == signal.SIGTERM
+        # The signal's exit status would say that the run was saved.
+        if not self.received or is_an_echo or isinstance(error, SaveError):
+            return
+        # The signal may end the process before anyone else can show it.
+        if isinstance(error, Exception):
+            traceback.print_exception(error)
+        with requeue_only_if(self._saves):
             pass_on(self.received)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
