@@ -85,6 +85,7 @@ def test_every_start_advances_however_short_its_time_limit(small):
     settings = small | {"xpid": "run", "time_limit": 1e-6}
     results = [torchbeast.train(envs.Counter, **settings) for _ in range(2)]
     assert [(it.metrics["updates"], it.needs_resume) for it in results] == [(1, True), (2, True)]
+    assert json.loads((results[0].run_dir / "meta.json").read_text())["resumes"] == 1
 
 
 def test_a_run_that_saves_nothing_asks_for_no_requeue(small, make_learner):

@@ -39,9 +39,9 @@ def write_metadata(path: Path, metadata: dict[str, Any]) -> None:
 
 def starting_metadata(config: Config, earlier: dict[str, Any]) -> dict[str, Any]:
     """For a run that starts now. `earlier` is the metadata of the run that it resumes, or {}."""
-    if config.env_options != earlier.get("args", {}).get("env_options"):
-        earlier = earlier | {"env_options": config.env_options}
     start = describe_start()
+    if config.env_options != earlier.get("args", {}).get("env_options"):
+        start["env_options"] = config.env_options
     return (
         earlier
         | start
