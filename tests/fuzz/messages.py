@@ -1,12 +1,14 @@
 """Feeds any bytes to the Python that reads a peer's. scripts/fuzz runs it under Atheris.
 
-An even first byte makes the rest a server's welcome. An odd one makes it a learner's requests,
-each after a byte that gives its length.
+The first byte, modulo 4, says what the rest is: a server's welcome, a learner's requests, a 2019
+server's Steps, or a 2019 learner's Actions. In a series, a byte gives each message's length.
 """
 
 import contextlib
+import logging
 import sys
 import threading
+import types
 from pathlib import Path
 
 if __name__ == "__main__":
@@ -18,7 +20,10 @@ with (
     else contextlib.nullcontext()
 ):
     from torchbeast.acting.offers import read_welcome
+    from torchbeast.acting.rpcenv_connection import StepJoiner
     from torchbeast.acting.trouble import Trouble
+    from torchbeast.envs import rpcenv
+    from torchbeast.envs.as_old_api import AsOldApi
     from torchbeast.envs.factory import EnvFactory
     from torchbeast.envs.stream import serve_group
 
@@ -53,23 +58,50 @@ class Strict(gymnasium.Env):
 
 def feed(data):
     """Raises nothing: bad bytes get a fault, or a Trouble."""
+    readers = _feed_welcome, _feed_requests, _feed_2019_steps, _feed_2019_actions
     with contextlib.suppress(DecodeError, Trouble):
-        if data[:1] and data[0] % 2:
-            requests = _requests(data[1:])
-            hello = next(requests, wire.Request()).hello
-            never = threading.Event()
-            for reply in serve_group(EnvFactory(Strict), hello, requests, {}, never, never):
-                reply.SerializeToString()
-        else:
-            offer, _ = read_welcome(wire.Reply.FromString(data[1:]), ["key"])
-            assert offer == offer
-            assert str(offer)
+        readers[data[0] % 4 if data else 0](data[1:])
 
 
-def _requests(data):
+def _feed_welcome(data):
+    offer, _ = read_welcome(wire.Reply.FromString(data), ["key"])
+    assert offer == offer
+    assert str(offer)
+
+
+def _feed_requests(data):
+    requests = _split(wire.Request, data)
+    hello = next(requests, wire.Request()).hello
+    never = threading.Event()
+    for reply in serve_group(EnvFactory(Strict), hello, requests, {}, never, never):
+        reply.SerializeToString()
+
+
+def _feed_2019_steps(data):
+    steps = _split(rpcenv.Step, data)
+    first = next(steps, rpcenv.Step())
+    joiner = StepJoiner(wire.Hello(env_indices=[3], info_keys=["key"]), first)
+    joiner.join([first], is_reset=True)
+    read_welcome(wire.Reply(welcome=joiner.welcome), ["key"])
+    for step in steps:
+        joiner.join([step])
+
+
+def _feed_2019_actions(data):
+    context = types.SimpleNamespace(abort=lambda code, text: text.encode())
+    actions = _split(rpcenv.Action, data)
+    for step in rpcenv.serve_env(lambda: AsOldApi(EnvFactory(Strict)), actions, context):
+        step.SerializeToString()
+
+
+def _split(kind, data):
     while data:
-        yield wire.Request.FromString(data[1 : 1 + data[0]])
+        yield kind.FromString(data[1 : 1 + data[0]])
         data = data[1 + data[0] :]
+
+
+def _series(messages):
+    return b"".join(bytes([m.ByteSize()]) + m.SerializeToString() for m in messages)
 
 
 def _seeds():
@@ -79,7 +111,7 @@ def _seeds():
     actions[-1].actions += b"\1\0\0\0\7\0\0\0" + b'{"a":1} '
     more = {"info_keys": ["list"], "tasks": [0], "options": b"{}"}
     requests = [wire.Request(hello=hello | more), *actions]
-    yield b"\1" + b"".join(bytes([r.ByteSize()]) + r.SerializeToString() for r in requests)
+    yield b"\1" + _series(requests)
     welcome = wire.Welcome(
         version=1,
         observation_space=space_to_wire(
@@ -90,11 +122,19 @@ def _seeds():
         frame_stacks=[{"leaf": 1, "axis": 0}],
     )
     yield b"\0" + wire.Reply(welcome=welcome).SerializeToString()
+    step = rpcenv.Step(reward=1, done=True, episode_step=2, episode_return=3)
+    nest = {"a": (np.ones((2, 1), np.uint8), np.array(True)), "b": np.ones(2, np.float32)}
+    rpcenv.write_nest(nest, step.observation)
+    yield b"\2" + _series([step, step])
+    action = rpcenv.Action()
+    rpcenv.write_nest((np.array(-1), np.ones(1, np.int8), np.ones(2, bool)), action.nest_action)
+    yield b"\3" + _series([action, action])
 
 
 SEEDS = list(_seeds())
 
 if __name__ == "__main__":
+    logging.disable()  # A server logs each bad action.
     for number, seed in enumerate(SEEDS):
         Path(sys.argv[-1], f"seed-{number}").write_bytes(seed)
     atheris.Setup(sys.argv, feed)

@@ -68,6 +68,16 @@ def test_a_row_holds_the_answer_to_the_row_before_beside_its_result():
     assert (state.item(), later_state.item()) == (0, 4)
 
 
+def test_an_actor_ends_its_stream_by_half_closing(monkeypatch):
+    monkeypatch.setattr("torchbeast.envs.rpcenv.GOODBYE_SECONDS", 60)
+    with (
+        wire.raw_server(wire.noting_half_closes(ends := [])) as address,
+        acting([address], echo) as (_, queue, _),
+    ):
+        next(queue)
+    assert ends == [True]
+
+
 @pytest.mark.parametrize(
     ("answer", "words"),
     [

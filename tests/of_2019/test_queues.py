@@ -2,6 +2,7 @@ import gc
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -91,6 +92,24 @@ def test_a_timeout_waits_for_at_least_one_item(threads):
     time.sleep(0.1)
     queue.enqueue(ONE)
     assert batch.result(60).shape == (1, 1)
+
+
+def test_a_timeout_of_zero_takes_what_there_is_and_does_not_spin(threads):
+    queue = BatchingQueue(minimum_batch_size=5, timeout_ms=0)
+    with mock.patch.object(queue, "size", wraps=queue.size) as size:
+        batch = threads.submit(next, queue)
+        time.sleep(0.1)
+        queue.enqueue(ONE)
+        assert batch.result(60).shape == (1, 1)
+    assert size.call_count < 20
+
+
+def test_consumers_that_wait_get_what_came_just_before_a_close(threads):
+    queue = BatchingQueue(batch_dim=0)
+    taken = threads.submit(list, queue)
+    wait_until(lambda: queue._num_waiting)
+    queue.enqueue(ONE), queue.close()
+    assert taken.result(60) == [ONE]
 
 
 def test_many_producers_and_consumers_lose_nothing(threads):

@@ -15,6 +15,7 @@ from support.serving import serving
 
 import torchbeast
 from of_2019 import wire
+from torchbeast.envs import rpcenv
 from torchbeast.envs.as_old_api import AsOldApi
 from torchbeast.envs.factory import EnvFactory
 
@@ -39,6 +40,37 @@ def test_our_learner_recognises_a_2019_server_and_trains_on_it(make_learner):
     assert {value for row in rows for value in ast.literal_eval(row["episode_returns"])} == {6}
 
 
+def test_our_learner_ends_each_stream_by_half_closing(make_learner, monkeypatch):
+    monkeypatch.setattr(rpcenv, "GOODBYE_SECONDS", 60)
+    with (
+        wire.raw_server(wire.noting_half_closes(ends := [])) as address,
+        make_learner(None, env_servers=address, num_servers=None) as learner,
+    ):
+        take(learner, 1)
+    assert ends == [True] * 4
+
+
+@pytest.mark.parametrize(
+    ("nest", "words"),
+    [
+        (wire.array(2, [2**62] * 65, b""), "more than 64 dimensions"),
+        (
+            wire.mapping("a", wire.floats(1)) + wire.mapping("b", b"").replace(b"b", b"\xff"),
+            "not UTF-8",
+        ),
+    ],
+    ids=["rank", "key"],
+)
+def test_a_nest_that_numpy_or_python_cannot_hold_is_a_value_error(nest, words):
+    with pytest.raises(ValueError, match=words):
+        rpcenv.read_nest(rpcenv.Step.FromString(wire.nested(1, nest)).observation)
+
+
+def test_an_array_is_sent_in_native_byte_order():
+    rpcenv.write_nest(np.array([1, 2], ">f4"), message := rpcenv.Step().observation)
+    assert message.SerializeToString() == wire.floats(1, 2)
+
+
 @pytest.mark.parametrize(
     ("observation", "reward", "words"),
     [
@@ -48,6 +80,7 @@ def test_our_learner_recognises_a_2019_server_and_trains_on_it(make_learner):
         (wire.array(11, [2], b"short"), 0, "do not agree"),
         (wire.array(17, [2], bytes(16)), 0, "do not agree"),
     ],
+    ids=["shape", "nan", "reward", "size", "dtype"],
 )
 def test_a_bad_step_of_a_2019_server_is_a_fault(make_learner, observation, reward, words):
     def serve(requests, context):
@@ -126,6 +159,14 @@ def test_an_env_with_the_old_api_gives_the_same_transitions(make_learner, env, s
     with make_learner(env, Uniform, **settings) as learner:
         assert_exact(take(learner, 20))
     assert learner.agent.action_space == spaces.Discrete(3)
+
+
+def test_without_a_space_a_dict_of_arrays_is_part_of_the_observation():
+    class Pair(Spaceless):
+        def reset(self):
+            return np.zeros(2), {"map": np.zeros(3)}
+
+    assert EnvFactory(Pair).make(0, 0, 1).observation_space[1]["map"].shape == (3,)
 
 
 def test_num_actions_takes_the_first_ones_and_no_more_than_there_are(make_learner):

@@ -2,6 +2,7 @@
 
 import contextlib
 import struct
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -66,6 +67,17 @@ def counter(requests, context):
     for count, request in enumerate(requests):
         t = count % 3 + 1
         yield step(floats(count + 1, choices[request]), t, t == 3, t, sum(range(t + 1)))
+
+
+def noting_half_closes(ends):
+    """A `counter` that appends to `ends` when its client ends a stream as the protocol says."""
+
+    def serve(requests, context):
+        yield from counter(requests, context)
+        time.sleep(0.05)  # A cancellation would have arrived by now.
+        ends.append(context.is_active())
+
+    return serve
 
 
 def talk(address, requests):

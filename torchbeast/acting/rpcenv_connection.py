@@ -32,36 +32,20 @@ class RpcEnvConnection(Connection):
 
     async def greet(self, hello: wire.Hello) -> wire.Reply:
         open_stream = self._channel.stream_stream(rpcenv.METHOD)
-        self._env_indices = list(hello.env_indices)
         self._calls = [open_stream(metadata=self._metadata) for _ in hello.env_indices]
         steps = [await _read(call) for call in self._calls]
-        try:
-            space = space_like(rpcenv.read_nest(steps[0].observation))
-            self._observations = ObservationFormat(space)
-        except ValueError as error:
-            raise Trouble(
-                f"Its first observation is of no use: {error}", _core.Ending.REFUSAL
-            ) from None
-        # The protocol has no `info`, so every key is absent.
-        leaves = self._observations.leaves + info_leaves([(key, ()) for key in hello.info_keys])
-        buffer = memoryview(bytearray(protocol.max_reply_size(leaves, len(steps))))
-        self._writer = protocol.ReplyWriter(buffer, leaves, len(steps))
+        self._joiner = StepJoiner(hello, steps[0])
         self.link = _core.BridgeLink()
-        self.link.reply(self._join(steps, is_reset=True))
+        self.link.reply(self._joiner.join(steps, is_reset=True))
         self._pump = asyncio.create_task(self._carry_steps())
-        welcome = wire.Welcome(
-            version=protocol.VERSION,
-            observation_space=space_to_wire(space),
-            action_space=space_to_wire(ANY_ACTION),
-            info_shapes=[wire.Shape() for _ in hello.info_keys],
-        )
-        return wire.Reply(welcome=welcome)
+        return wire.Reply(welcome=self._joiner.welcome)
 
     async def close(self) -> None:
+        await super().close()  # Which tells the pump to end the streams.
         if self._pump:
+            await asyncio.wait([self._pump], timeout=rpcenv.GOODBYE_SECONDS)
             self._pump.cancel()
             await asyncio.wait([self._pump])
-        await super().close()
         await self._channel.close()
 
     async def _carry_steps(self) -> None:
@@ -69,14 +53,40 @@ class RpcEnvConnection(Connection):
             while True:
                 await readable(self.link.far_descriptor())
                 if (actions := self.link.next_actions()) is None:
-                    return
+                    break
                 choices = np.frombuffer(actions, np.int64)
                 await asyncio.gather(*map(_write, self._calls, choices))
-                self.link.reply(self._join([await _read(call) for call in self._calls]))
+                self.link.reply(self._joiner.join([await _read(call) for call in self._calls]))
         except Trouble as trouble:
             self.link.fail(trouble.text, trouble.ending)
+        else:
+            await asyncio.gather(*map(_half_close, self._calls))
 
-    def _join(self, steps: Sequence[Any], is_reset: bool = False) -> bytes:
+
+class StepJoiner:
+    """Makes one reply of a Step from each env. Raises Trouble."""
+
+    def __init__(self, hello: wire.Hello, first_step: Any) -> None:
+        self._env_indices, count = list(hello.env_indices), len(hello.env_indices)
+        try:
+            space = space_like(rpcenv.read_nest(first_step.observation))
+            self._observations = ObservationFormat(space)
+        except ValueError as error:
+            raise Trouble(
+                f"Its first observation is of no use: {error}", _core.Ending.REFUSAL
+            ) from None
+        # The protocol has no `info`, so every key is absent.
+        leaves = self._observations.leaves + info_leaves([(key, ()) for key in hello.info_keys])
+        buffer = memoryview(bytearray(protocol.max_reply_size(leaves, count)))
+        self._writer = protocol.ReplyWriter(buffer, leaves, count)
+        self.welcome = wire.Welcome(
+            version=protocol.VERSION,
+            observation_space=space_to_wire(space),
+            action_space=space_to_wire(ANY_ACTION),
+            info_shapes=[wire.Shape() for _ in hello.info_keys],
+        )
+
+    def join(self, steps: Sequence[Any], is_reset: bool = False) -> bytes:
         writer = self._writer
         arrays = writer.leaves[: len(self._observations.leaves)]
         for position, step in enumerate(steps):
@@ -108,6 +118,13 @@ async def _write(call: Any, choice: np.int64) -> None:
     # The next read says what is wrong.
     with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
         await call.write(action.SerializeToString())
+
+
+async def _half_close(call: Any) -> None:
+    """A server that is cancelled instead would skip what follows its loop over the actions."""
+    with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+        await call.done_writing()
+        await call.code()
 
 
 async def _read(call: Any) -> Any:

@@ -4,7 +4,7 @@ import contextlib
 import queue
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import grpc
@@ -66,12 +66,13 @@ class ActorPool:
                 # An actor that waits for a server would never see that they are.
                 if self._batcher.is_closed() and self._queue.is_closed():
                     closed_at = closed_at or time.monotonic()
-                    if time.monotonic() - closed_at > 1:
+                    if time.monotonic() - closed_at > rpcenv.GOODBYE_SECONDS:
                         return
 
     def _report(self, actor: int, stream: "_Stream", endings: "queue.Queue[Any]") -> None:
         try:
             self._act(actor, stream)
+            stream.half_close()
             endings.put(None)
         except BaseException as error:
             endings.put(error)
@@ -115,7 +116,7 @@ class _Stream:
         open_stream = channel.stream_stream(
             rpcenv.METHOD, rpcenv.Action.SerializeToString, rpcenv.Step.FromString
         )
-        self._steps: Iterator[Any] = open_stream(iter(self._actions.get, None), wait_for_ready=True)
+        self._steps: Any = open_stream(iter(self._actions.get, None), wait_for_ready=True)
 
     def read_first(self) -> Any:
         if not self._is_connected.wait(CONNECT_SECONDS):
@@ -126,6 +127,12 @@ class _Stream:
         rpcenv.write_nest(nest.map(_as_array, action), (message := rpcenv.Action()).nest_action)
         self._actions.put(message)
         return self._read("Read failed.")
+
+    def half_close(self) -> None:
+        """A server that is cancelled instead would skip what follows its loop over the actions."""
+        self._actions.put(None)
+        with contextlib.suppress(grpc.FutureTimeoutError, grpc.FutureCancelledError):
+            self._steps.exception(rpcenv.GOODBYE_SECONDS)
 
     def close(self) -> None:
         self._channel.unsubscribe(self._note_state)

@@ -42,7 +42,7 @@ def flatten(nest: Any, /) -> list[Any]:
 
 
 def pack_as(nest: Any, sequence: Sequence[Any], /) -> Any:
-    if isinstance(sequence, str | bytes | dict) or not hasattr(sequence, "__getitem__"):
+    if isinstance(sequence, dict) or not hasattr(sequence, "__getitem__"):
         raise TypeError(f"pack_as takes a sequence, not a {type(sequence).__name__}")
     if (count := len(flatten(nest))) > len(sequence):
         raise ValueError("Too few elements in sequence")

@@ -34,6 +34,9 @@ class _Queue(Generic[Item]):
             raise ValueError("Max queue size must be >= max batch size")
         self._batch_dim, self._minimum, self._maximum = batch_dim, minimum, maximum
         self._timeout = None if timeout_ms is None else timeout_ms / 1000
+        if timeout_ms is not None and timeout_ms <= 0:
+            # The same batches, without spinning while there is no item.
+            self._minimum, self._timeout = 1, None
         self._limit = limit
         lock = threading.RLock()  # Guards all that follows.
         self._has_items, self._has_room = threading.Condition(lock), threading.Condition(lock)

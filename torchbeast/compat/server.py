@@ -34,7 +34,8 @@ class Server:
             address = listen(server, self._address, Access())
             server.start()
             self._server = server
-        print(f"Server listening on {address}", flush=True)
+        shown = address if self._address.endswith(":0") else self._address
+        print(f"Server listening on {shown}", flush=True)
         try:
             server.wait_for_termination()
         finally:

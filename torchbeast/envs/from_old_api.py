@@ -53,10 +53,8 @@ class FromOldApi(gymnasium.Env[Any, Any]):
         result = self._env.reset(**arguments)
         # Gym's last versions return the info too.
         if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict):
-            is_info = not result[1] or (
-                hasattr(self._env, "observation_space") and not self._is_pair
-            )
-            if is_info:
+            has_space = getattr(self._env, "observation_space", None) is not None
+            if not result[1] or (has_space and not self._is_pair):
                 return _with_tuples(result[0]), result[1]
         return _with_tuples(result), {}
 

@@ -20,6 +20,8 @@ SERVICE = "rpcenv.RPCEnvServer"
 METHOD = f"/{SERVICE}/StreamingEnv"
 # What a run records as its env, since such a server does not say.
 ENV_NAME = "rpcenv"
+# How long a client that has half-closed a stream waits for the server to end it.
+GOODBYE_SECONDS = 1.0
 
 # Stubs would claim these names for the whole process, and users have stubs of their own.
 _FILES = descriptor_pb2.FileDescriptorSet.FromString(
@@ -30,6 +32,7 @@ Action: Any = _MESSAGES["rpcenv.Action"]
 Step: Any = _MESSAGES["rpcenv.Step"]
 
 _DTYPES = {np.dtype(code).num: np.dtype(code) for code in "?bBhHiIlLqQfdFDe"}
+_MAX_RANK = 64  # NumPy's.
 # gRPC refuses a status of over 8 KiB, and escapes each byte to up to three.
 _MAX_STATUS_BYTES = 2000
 
@@ -42,7 +45,9 @@ def write_nest(nest: Any, message: Any) -> None:
         for key, part in nest.items():
             write_nest(part, message.map[key])
     elif isinstance(nest, np.ndarray | np.generic) and nest.dtype.num in _DTYPES:
-        message.array.dtype, message.array.data = nest.dtype.num, nest.tobytes()
+        # Both byte orders have one type number, and the wire has the native one.
+        native = nest.astype(_DTYPES[nest.dtype.num], copy=False)
+        message.array.dtype, message.array.data = nest.dtype.num, native.tobytes()
         message.array.shape[:] = nest.shape
     else:
         raise TypeError(f"Each leaf must be a NumPy array of numbers, not {type(nest).__name__}.")
@@ -51,16 +56,25 @@ def write_nest(nest: Any, message: Any) -> None:
 def read_nest(message: Any) -> Any:
     """Tuples and dicts of new arrays. Raises ValueError."""
     if message.HasField("array"):
-        shape, dtype = list(message.array.shape), _DTYPES.get(message.array.dtype)
-        data = message.array.data
-        if not dtype or min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize != len(data):
-            raise ValueError("An NDArray's dtype, shape and data do not agree.")
-        return np.frombuffer(data, dtype).reshape(shape).copy()
+        return _read_array(message.array)
     if message.vector:
         return tuple(map(read_nest, message.vector))
     if message.map:
+        # Nothing in proto2 checks a string, and a bad one arrives as bytes.
+        if not all(isinstance(key, str) for key in message.map):
+            raise ValueError("A key of an ArrayNest is not UTF-8.")
         return {key: read_nest(message.map[key]) for key in sorted(message.map)}
     raise ValueError("ArrayNest proto contained no data.")
+
+
+def _read_array(array: Any) -> Any:
+    # The product of a million sizes would hold the GIL for minutes.
+    if len(array.shape) > _MAX_RANK:
+        raise ValueError(f"An NDArray has more than {_MAX_RANK} dimensions.")
+    shape, dtype, data = list(array.shape), _DTYPES.get(array.dtype), array.data
+    if not dtype or min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize != len(data):
+        raise ValueError("An NDArray's dtype, shape and data do not agree.")
+    return np.frombuffer(data, dtype).reshape(shape).copy()
 
 
 def add_service(server: grpc.Server, handle: Callable[[Any, Any], Iterator[Any]]) -> None:
