@@ -8,6 +8,7 @@ from torchbeast.command_line import exit_on_error, parse_flags
 from torchbeast.compat import commands
 from torchbeast.compat.flags import spell_out
 from torchbeast.config import Config
+from torchbeast.config_file import with_file
 
 _HELP = f"{__doc__} Defaults are in brackets; a preset or a resumed run may replace them."
 
@@ -15,7 +16,8 @@ _HELP = f"{__doc__} Defaults are in brackets; a preset or a resumed run may repl
 def main(argv: Sequence[str] | None = None) -> None:
     argv = spell_out(sys.argv[1:] if argv is None else argv, "polybeast_learner", "polybeast_env")
     with exit_on_error("polybeast"):
-        commands.run(parse_flags(Config, "polybeast", _HELP, argv).model_dump(exclude_unset=True))
+        given = with_file(parse_flags(Config, "polybeast", _HELP, argv))
+        commands.run(given.model_dump(exclude_unset=True))
 
 
 def run_env(flags: argparse.Namespace, actor_id: int) -> None:

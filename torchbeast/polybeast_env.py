@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from torchbeast.command_line import exit_on_error, parse_flags
 from torchbeast.compat.flags import given_flags, make_parser, spell_out
+from torchbeast.compat.patches import refuse_patches
 from torchbeast.config import ServerConfig
 from torchbeast.envs import child_server
 from torchbeast.envs.access import read_access
@@ -24,17 +25,18 @@ from torchbeast.importing import lazy_exports
 from torchbeast.stopping import STOP_SIGNALS
 
 parser = make_parser("polybeast_env")
-__getattr__ = lazy_exports(
-    "torchbeast",
-    {
-        "Env": "envs.from_old_api:Mock",
-        **dict.fromkeys(("create_env", "serve"), "compat.env_servers"),
-    },
-)
+_HOMES = {
+    "Env": "envs.from_old_api:Mock",
+    **dict.fromkeys(("create_env", "serve"), "compat.env_servers"),
+}
+__getattr__ = lazy_exports("torchbeast", _HOMES)
+__all__ = ["main", "parser"]
+__all__ += _HOMES
 
 
 def main(flags: argparse.Namespace | Sequence[str] | None = None) -> None:
     """Takes what `parser` returned, or a command line."""
+    refuse_patches(globals())
     if isinstance(flags, argparse.Namespace):
         _serve(ServerConfig(**given_flags("polybeast_env", flags)))
         return

@@ -2,10 +2,12 @@
 
 import argparse
 from collections.abc import Sequence
+from typing import Any
 
 from torchbeast.command_line import exit_on_error
 from torchbeast.compat import commands
 from torchbeast.compat.flags import given_flags, make_parser
+from torchbeast.compat.patches import refuse_patches
 from torchbeast.importing import lazy_exports
 
 commands.set_up_process()
@@ -21,22 +23,27 @@ _HOMES = {
     },
 }
 __getattr__ = lazy_exports("torchbeast", _HOMES)
+__all__ = ["main", "parser", "test", "train"]
+__all__ += _HOMES
 
 
 def main(flags: argparse.Namespace | Sequence[str] | None = None) -> None:
     """Takes what `parser` returned, or a command line."""
     with exit_on_error("polybeast_learner", is_command=not isinstance(flags, argparse.Namespace)):
-        commands.run(commands.learner_settings(given_flags("polybeast_learner", flags)))
+        commands.run(_settings(flags))
 
 
 def train(flags: argparse.Namespace) -> None:
-    commands.run(
-        commands.learner_settings(given_flags("polybeast_learner", flags) | {"mode": "train"})
-    )
+    commands.run(_settings(flags) | {"mode": "train"})
 
 
 def test(flags: argparse.Namespace, num_episodes: int = 10) -> None:
-    commands.test(commands.learner_settings(given_flags("polybeast_learner", flags)), num_episodes)
+    commands.test(_settings(flags), num_episodes)
+
+
+def _settings(flags: argparse.Namespace | Sequence[str] | None) -> dict[str, Any]:
+    refuse_patches(globals())
+    return commands.learner_settings(given_flags("polybeast_learner", flags))
 
 
 if __name__ == "__main__":

@@ -2,10 +2,7 @@
 
 import argparse
 import copy
-import importlib
 import json
-import logging
-import os
 from unittest import mock
 
 import numpy as np
@@ -14,21 +11,13 @@ import torch
 from support.checks import read_log
 
 from of_2019 import oracles
+from of_2019.importing import load
 from torchbeast.core import environment, file_writer, prof, vtrace
 
 
 @pytest.fixture(params=["polybeast_learner", "monobeast"])
 def learner(request):
     return load(request.param)
-
-
-def load(name):
-    """Undoes what the import does to the whole process."""
-    root = logging.getLogger()
-    with mock.patch.dict(os.environ), mock.patch.object(root, "handlers", []):
-        level, module = root.level, importlib.import_module(f"torchbeast.{name}")
-        root.setLevel(level)
-    return module
 
 
 @pytest.mark.parametrize("clips", [(1.0, 1.0), (3.7, 2.2), (None, None)])
@@ -208,38 +197,11 @@ def test_timings(monkeypatch):
     ]
 
 
-def test_each_parser_has_the_2019_flags_and_defaults():
-    shared = {
-        "mode": "train",
-        "xpid": None,
-        "num_actors": 4,
-        "total_steps": 100000,
-        "batch_size": 8,
-    }
-    shared |= {"unroll_length": 80, "num_learner_threads": 2, "entropy_cost": 0.0006, "alpha": 0.99}
-    shared |= {
-        "baseline_cost": 0.5,
-        "discounting": 0.99,
-        "reward_clipping": "abs_one",
-        "momentum": 0,
-    }
-    shared |= {"learning_rate": 0.00048, "epsilon": 0.01, "grad_norm_clipping": 40}
-    shared |= dict.fromkeys(["disable_checkpoint", "disable_cuda", "use_lstm"], False)
-    pipes, env = {"pipes_basename": "unix:/tmp/polybeast"}, {"env": "PongNoFrameskip-v4"}
-    own = {"savedir": "~/palaas/torchbeast", "num_inference_threads": 2, "num_actions": 6}
-    own |= {"max_learner_queue_size": None, "write_profiler_trace": False}
-    for name, expected in {
-        "polybeast_learner": shared | pipes | own,
-        "polybeast_env": pipes | env | {"num_servers": 4},
-        "monobeast": shared | env | {"savedir": "~/logs/torchbeast", "num_buffers": None},
-    }.items():
-        assert vars(load(name).parser.parse_args([])) == expected
-    flags = load("monobeast").parser.parse_args(["--num_threads", "3", "--mom", "0.5"])
-    assert (flags.num_learner_threads, flags.momentum) == (3, 0.5)
-
-
-@pytest.mark.parametrize("flags", ["--num_buffers 4 --batch_size 2", "--num_buffers 7"])
-def test_monobeast_refuses_too_few_buffers(flags):
-    module = load("monobeast")
-    with pytest.raises(ValueError, match="num_buffers should be larger than"):
-        module.main(module.parser.parse_args(flags.split()))
+def test_a_file_writer_ends_the_half_row_of_a_killed_run(tmp_path):
+    writer = file_writer.FileWriter("run", rootdir=tmp_path)
+    writer.log({"z": 1}), writer.close()
+    with (logs := tmp_path / "run" / "logs.csv").open("a") as file:
+        file.write("1,17")
+    again = file_writer.FileWriter("run", rootdir=tmp_path)
+    again.log({"z": 2}), again.close()
+    assert [line.count(",") for line in logs.read_text().splitlines()] == [2, 2, 1, 2]

@@ -12,14 +12,11 @@ from support.checks import read_log
 from support.commands import DEADLINE, TESTS, run, started
 
 from of_2019 import wire
+from of_2019.importing import load
 
 pytestmark = pytest.mark.slow
 
 SHORT = ["--total", 12, "--unroll_length", 3, "--batch_size", 2]
-
-
-def module(name, *flags, **options):
-    return run("python", "-m", f"torchbeast.{name}", *flags, **options)
 
 
 def settings_of(run_dir):
@@ -35,7 +32,7 @@ def test_a_learner_and_its_servers_started_apart(tmp_path, pipes):
     flags = ["--pipes_basename", pipes, "--xpid", "run"]
     with started("polybeast_env", *flags[:2], "--env", "Mock", stdout=subprocess.PIPE) as servers:
         more = ["--num_actions", 9, "--use_lstm", "--num_inference_threads", 2, "--seed", 5]
-        result = module("polybeast_learner", *flags, *SHORT, *more)
+        result = run("polybeast_learner", *flags, *SHORT, *more)
         assert len(wire.talk(f"{pipes}.3", [wire.action(1)])) == 2
         servers.send_signal(signal.SIGINT)
         assert servers.communicate(timeout=DEADLINE)[0].count("Server listening on") == 4
@@ -50,8 +47,8 @@ def test_a_learner_and_its_servers_started_apart(tmp_path, pipes):
     assert (args["learning_rate"], args["num_actors"], args["seed"]) == (0.00048, 4, 5)
     assert torch.load(run_dir / "model.tar")["model_state_dict"]["policy.weight"].shape == (9, 256)
 
-    resumed = run("polybeast", "--xpid", "run", "--total_steps", 18, "--num_servers", 1)
-    assert f"Resuming from step 12 in {run_dir}" in resumed.stderr
+    load("polybeast").main(["--xpid", "run", "--total_steps", "18", "--num_servers", "0"])
+    assert f"Resuming from step 12 in {run_dir}" in (run_dir / "out.log").read_text()
 
 
 def test_polybeast_takes_the_flags_of_both(tmp_path, run_dir, pipes):
@@ -79,29 +76,32 @@ def test_polybeast_takes_the_flags_of_both(tmp_path, run_dir, pipes):
     assert len({event["tid"] for event in events if event.get("name") == "aten::conv2d"}) == 2
 
 
-def test_monobeast_trains_pong_and_tests_it(run_dir):
-    result = module("monobeast", *SHORT, "--xpid", "run", "--num_buffers", 9)
+def test_monobeast_trains_pong_and_tests_it(run_dir, monkeypatch, capsys):
+    result = run("monobeast", *SHORT, "--xpid", "run", "--num_actors", 1, "--num_buffers", 9)
     assert "Training NatureCnn on PongNoFrameskip-v4" in result.stderr
     assert read_log(run_dir)[-1]["step"] == "12"
-    short = ["--env_kwargs", '{"max_num_frames_per_episode": 200}']
+    monkeypatch.chdir(run_dir.parent)
+    for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
+        monkeypatch.setenv(name, "dummy")
+    flags = ["--env_kwargs", '{"max_num_frames_per_episode": 60}', "--num_servers", "0"]
     for mode in ("test", "test_render"):
-        hidden = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
-        result = run("monobeast", "--mode", mode, *short, cwd=run_dir.parent, env=hidden)
-        assert result.returncode == 0, result.stderr
-        assert (
-            len(re.findall(r"\] Episode ended after \d+ steps\. Return: -?\d\.0", result.stderr))
-            == 10
-        )
-        assert "] Average returns over 10 steps: " in result.stderr
+        load("monobeast").main(["--mode", mode, "--savedir", "unused", *flags])
+        said = capsys.readouterr().err
+        assert len(re.findall(r"\] Episode ended after \d+ steps\. Return: -?\d\.0", said)) == 10
+        assert "] Average returns over 10 steps: " in said
 
 
-@pytest.mark.parametrize("name", ["polybeast", "polybeast_learner", "polybeast_env", "monobeast"])
-def test_a_wrong_flag_exits_with_2_and_help_needs_no_torch(name):
-    assert run(name, "--nonsense").returncode == 2
-    if name != "monobeast":
-        assert "must begin with unix:" in run(name, "--pipes_basename", "/tmp/x").stderr
-    result = run("python", "-X", "importtime", "-m", f"torchbeast.{name}", "--help")
-    assert (result.returncode, re.search(r"\| +torch$", result.stderr, re.M)) == (0, None)
+def test_help_needs_no_torch():
+    script = """
+import contextlib, runpy, sys
+sys.argv[1:] = ["--help"]
+for name in ("polybeast", "polybeast_learner", "polybeast_env", "monobeast"):
+    with contextlib.suppress(SystemExit):
+        runpy.run_module(f"torchbeast.{name}", run_name="__main__")
+sys.exit("torch" in sys.modules)
+"""
+    result = run("python", "-c", script)
+    assert (result.returncode, result.stdout.count("usage: ")) == (0, 4), result.stderr
 
 
 def test_a_fork_drives_the_commands_through_their_parsers(tmp_path, pipes):

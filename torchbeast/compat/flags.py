@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from torchbeast.command_line import parse_flags
 from torchbeast.config import OLD_SAVEDIR, Config, ServerConfig
+from torchbeast.config_file import with_file
 from torchbeast.presets import PRESETS
 
 Command = Literal["polybeast_learner", "polybeast_env", "monobeast"]
@@ -30,6 +31,11 @@ _DEFAULTS = PRESETS["torchbeast"] | {
     "pipes_basename": DEFAULT_PIPES,
     "num_servers": 4,
     "num_actions": 6,
+}
+# A parser's result cannot tell if these were given, and at their defaults they are better left out.
+_ONLY_IF_CHANGED = {
+    *("num_actions", "savedir", "num_learner_threads", "num_inference_threads"),
+    *("use_lstm", "xpid", "num_buffers", "max_learner_queue_size"),
 }
 _CHOICES = {"mode": ("train", "test", "test_render"), "reward_clipping": ("abs_one", "none")}
 
@@ -57,13 +63,18 @@ def make_parser(command: Command, has_defaults: bool = True) -> argparse.Argumen
 def given_flags(
     command: Command, flags: argparse.Namespace | Sequence[str] | None
 ) -> dict[str, Any]:
-    """The settings that a command line gives, or that a `parser`'s result has changed."""
+    """The settings of a command line and its --config, or of what a `parser` returned."""
     if isinstance(flags, argparse.Namespace):
         parser = make_parser(command)
         found = {name: getattr(flags, name) for name in FLAGS[command] if hasattr(flags, name)}
-        return {name: value for name, value in found.items() if value != parser.get_default(name)}
+        return {
+            name: value
+            for name, value in found.items()
+            if name not in _ONLY_IF_CHANGED or value != parser.get_default(name)
+        }
     old, rest = make_parser(command, has_defaults=False).parse_known_args(flags)
-    return parse_flags(Config, command, "", rest).model_dump(exclude_unset=True) | vars(old)
+    new = parse_flags(Config, command, "", rest).model_dump(exclude_unset=True)
+    return with_file(Config(**new | vars(old))).model_dump(exclude_unset=True)
 
 
 def spell_out(argv: Sequence[str], *commands: Command) -> list[str]:

@@ -72,6 +72,9 @@ class LogFiles:
                         break
                     tick, kept_bytes = int(cells[0]) + 1, file.tell()
             if step is None:
+                # A cell may hold line breaks, so nothing is cut. Half a row is only ended.
+                if file.tell() and not line.endswith(b"\n"):
+                    file.write(b"\r\n")
                 return tick
             file.seek(kept_bytes)
             if (rest := file.read()).strip():
