@@ -31,7 +31,7 @@ class RpcEnvConnection(Connection):
         self._channel, self._metadata = dialer.channel(address), dialer.metadata
 
     async def greet(self, hello: wire.Hello) -> wire.Reply:
-        open_stream = self._channel.stream_stream(rpcenv.METHOD)
+        open_stream: Any = self._channel.stream_stream(rpcenv.METHOD)
         self._calls = [open_stream(metadata=self._metadata) for _ in hello.env_indices]
         steps = [await _read(call) for call in self._calls]
         self._joiner = StepJoiner(hello, steps[0])
@@ -104,9 +104,8 @@ class StepJoiner:
             raise self._fault(position, f"a value for {words}")
         writer.clear_events()
         if (ended := writer.terminated.nonzero()[0]).size:
-            writer.add_episodes(
-                ended, totals[ended], np.array([steps[at].episode_step for at in ended])
-            )
+            lengths = np.array([step.episode_step for step in steps])
+            writer.add_episodes(ended, totals[ended], lengths[ended])
         return bytes(writer.reply)
 
     def _fault(self, position: int, words: str) -> Trouble:

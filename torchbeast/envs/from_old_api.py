@@ -92,7 +92,8 @@ def space_like(nest: Any) -> AnySpace:
         return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype.type)
     if dtype.kind not in "bf":
         raise ValueError(f"an observation cannot be of {dtype}")
-    return spaces.Box(*((0, 1) if dtype.kind == "b" else (-np.inf, np.inf)), shape, dtype.type)
+    low, high = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
+    return spaces.Box(low, high, shape, dtype.type)
 
 
 def _convert(space: Any) -> Any:
