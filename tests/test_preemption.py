@@ -145,7 +145,7 @@ def test_the_slurm_file_requeues_and_resumes_a_seed(tmp_path):
         (tmp_path / name).chmod(0o755)
     variables = os.environ | {
         "PATH": f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}",
-        "PYTHONPATH": str(TESTS),
+        "PYTHONPATH": f"{TESTS}:{os.environ.get('PYTHONPATH', TESTS)}",
         **{"SLURM_JOB_ID": "9", "SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "2"},
         **{"SLURM_JOB_NODELIST": "here", "SLURM_JOB_NUM_NODES": "1", "LEARNERS_PER_NODE": "2"},
         "GLOO_SOCKET_IFNAME": "lo",
