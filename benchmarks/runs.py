@@ -1,50 +1,61 @@
-"""Our side of each measurement: real runs, through the public API or the command."""
+"""Launches one run of one side, and collects its figures."""
 
 import csv
+import json
 import math
-import statistics
-import subprocess
 import sys
-import tempfile
 import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import psutil
+from benchmarks.meter import WARM_UP_SECONDS
+from benchmarks.processes import launch
+from benchmarks.workloads import SOLVE_ENV, SOLVED_EPISODES, SOLVED_RETURN
 
-import torchbeast
-from benchmarks.workloads import Workload
-
-SOLVED_RETURN = 475
-_SOLVE_DEADLINE_SECONDS = 600
+START_DEADLINE_SECONDS = 180.0
+SOLVE_DEADLINE_SECONDS = 90.0
+_EXIT_DEADLINE_SECONDS = 600.0
 
 
 class Rate(NamedTuple):
     steps_per_second: float
-    policy_lag: float
+    policy_lag: float  # NaN for a peer.
+    envs: int
+    servers: int
+    parameters: int
+    seconds_to_first_update: float
+    megabytes: float
 
 
-def measure_rate(workload: Workload, seconds: float, deterministic: bool = False) -> Rate:
-    """Valid steps that were trained on, from the end of a warm-up."""
-    # Envs finish their columns in bursts, so the clock starts and stops on whole cycles of them.
-    cycle = math.ceil(workload.num_actors / workload.batch_size)
-    warm_up = 3 * cycle
-    with tempfile.TemporaryDirectory() as savedir:
-        config = torchbeast.Config(
-            **workload.settings, savedir=savedir, total_steps=10**12, deterministic=deterministic
+def measure_rate(
+    settings: Mapping[str, Any],
+    seconds: float,
+    *,
+    learns: bool = True,
+    warm_up: float = WARM_UP_SECONDS,
+    deadline: float | None = None,
+    environ: Mapping[str, str] = {},
+) -> Rate:
+    """Ours, with these fields of `Config`."""
+    job = {"settings": settings, "seconds": seconds, "warm_up": warm_up, "learns": learns}
+    command = [sys.executable, "-m", "benchmarks.ours", json.dumps(job)]
+    return rate_of(command, deadline or seconds + START_DEADLINE_SECONDS, environ)
+
+
+def rate_of(command: Sequence[str], deadline: float, environ: Mapping[str, str]) -> Rate:
+    """`command` tells of its "first_update" and its "rate"."""
+    with launch(command, environ) as run:
+        rate = run.wait_for(lambda: run.told("rate"), deadline)
+        if not (rate and (first := run.told("first_update"))):
+            raise run.error(f"gave no rate within {deadline:.0f} s")
+        del rate["time"]
+        return Rate(
+            **rate,
+            parameters=first["parameters"],
+            seconds_to_first_update=first["time"] - run.launched_at,
+            megabytes=run.megabytes(),
         )
-        with torchbeast.Learner(config=config) as learner:
-            steps, lags, start = 0, [], math.inf
-            for index, rollout in enumerate(learner.rollouts(), 1):
-                learner.update(rollout)
-                if index == warm_up:
-                    start = time.monotonic()
-                elif index > warm_up:
-                    steps += int(rollout.valid.numpy().sum())
-                    lags.append(index - 1 - rollout.policy_version.numpy().mean())
-                if index % cycle == 0 and (spent := time.monotonic() - start) >= seconds:
-                    return Rate(steps / spent, statistics.fmean(lags))
-    raise KeyboardInterrupt
 
 
 class Solve(NamedTuple):
@@ -53,39 +64,34 @@ class Solve(NamedTuple):
     final_return: float
 
 
-def measure_solve(seed: int) -> Solve:
+def measure_solve(seed: int, stops_when_solved: bool = False) -> Solve:
     """Runs `polybeast --env CartPole-v1`, and times it from launch."""
-    with tempfile.TemporaryDirectory() as savedir:
-        command = [sys.executable, "-m", "torchbeast.polybeast", "--env", "CartPole-v1"]
-        start = time.time()
-        subprocess.run(
-            [*command, "--seed", str(seed), "--savedir", savedir],
-            check=True,
-            timeout=_SOLVE_DEADLINE_SECONDS,
+    flags = ["--env", SOLVE_ENV, "--seed", str(seed), "--savedir", "."]
+    with launch([sys.executable, "-m", "torchbeast.polybeast", *flags]) as run:
+        log = run.folder / "latest" / "logs.csv"
+        if stops_when_solved:
+            run.wait_for(lambda: _time_of_solving(log), SOLVE_DEADLINE_SECONDS)
+        else:
+            run.wait_for(lambda: None, _EXIT_DEADLINE_SECONDS)
+        if not (rows := _read_rows(log)):
+            raise run.error("logged nothing")
+        return Solve(
+            (_time_of_solving(log) or math.inf) - run.launched_at,
+            time.time() - run.launched_at,
+            float(rows[-1]["mean_return_100"]),
         )
-        seconds = time.time() - start
-        with Path(savedir, "latest", "logs.csv").open(newline="") as file:
-            rows = list(csv.DictReader(file))
-    solved = (
-        float(row["_time"]) - start
-        for row in rows
-        if int(row["total_episodes"]) >= 100 and float(row["mean_return_100"]) >= SOLVED_RETURN
+
+
+def _time_of_solving(log: Path) -> float | None:
+    times = (
+        float(row["_time"])
+        for row in _read_rows(log)
+        if int(row["total_episodes"]) >= SOLVED_EPISODES
+        and float(row["mean_return_100"]) >= SOLVED_RETURN
     )
-    return Solve(next(solved, math.inf), seconds, float(rows[-1]["mean_return_100"]))
+    return next(times, None)
 
 
-class Soak(NamedTuple):
-    losses: list[float]
-    megabytes: list[float]  # After each update: the PSS of the learner and its servers.
-
-
-def measure_soak(env: str, steps: int) -> Soak:
-    soak = Soak([], [])
-    with tempfile.TemporaryDirectory() as savedir:
-        config = torchbeast.Config(savedir=savedir, total_steps=steps)
-        with torchbeast.Learner(env, config=config) as learner:
-            processes = [psutil.Process(), *psutil.Process().children()]
-            for rollout in learner.rollouts():
-                soak.losses.append(learner.update(rollout)["total_loss"])
-                soak.megabytes.append(sum(p.memory_full_info().pss for p in processes) / 1e6)
-    return soak
+def _read_rows(log: Path) -> list[dict[str, str]]:
+    # What follows the last newline is a row that is still being written.
+    return list(csv.DictReader(log.read_text().split("\n")[:-1])) if log.exists() else []

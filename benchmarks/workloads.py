@@ -12,9 +12,7 @@ class Workload:
     unroll_length: int
     samples_per_update: int
     ceiling_inference_batch: int
-    # Ours to choose.
-    num_actors: int
-    num_servers: int
+    ceiling_group_size: int = 1  # Of a vector env.
 
     @property
     def batch_size(self) -> int:
@@ -22,14 +20,13 @@ class Workload:
 
     @property
     def settings(self) -> dict[str, Any]:
+        """Only the workload: the numbers of envs, servers and threads are left to the defaults."""
         return {
             "env": self.env,
             "vector_env": "auto" if self.is_vector_env else "off",
             "network": self.network,
             "unroll_length": self.unroll_length,
             "batch_size": self.batch_size,
-            "num_actors": self.num_actors,
-            "num_servers": self.num_servers,
             "disable_cuda": True,
             # The workload's network and loss, in place of the preset's.
             "agent_kwargs": {"layer_norm": False} if self.network == "conv" else {},
@@ -39,10 +36,11 @@ class Workload:
 
 
 WORKLOADS = {
-    "vector": Workload("CartPole-v1", True, "mlp", 32, 2048, 256, num_actors=1024, num_servers=1),
-    "scalar": Workload("CartPole-v1", False, "mlp", 32, 2048, 256, num_actors=1024, num_servers=4),
-    "minatar": Workload(
-        "MinAtar/Breakout-v0", False, "conv", 32, 1024, 256, num_actors=512, num_servers=1
-    ),
-    "pong": Workload("ALE/Pong-v5", True, "nature", 20, 640, 32, num_actors=64, num_servers=1),
+    "vector": Workload("CartPole-v1", True, "mlp", 32, 2048, 256, ceiling_group_size=512),
+    "scalar": Workload("CartPole-v1", False, "mlp", 32, 2048, 256),
+    "minatar": Workload("MinAtar/Breakout-v0", False, "conv", 32, 1024, 256),
+    "pong": Workload("ALE/Pong-v5", True, "nature", 20, 640, 32, ceiling_group_size=32),
 }
+
+# `solve` ends when the last so many episodes average this.
+SOLVE_ENV, SOLVED_EPISODES, SOLVED_RETURN = "CartPole-v1", 100, 475
