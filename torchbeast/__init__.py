@@ -27,6 +27,7 @@ _HOMES = {
     "appo_loss": "learning.losses",
     "collective": "collective",
     "impala_loss": "learning.losses",
+    "load": "trained.policy",
     "train": "training",
     "unroll": "agents.recurrence",
     "vtrace": "learning.vtrace",
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
     from torchbeast.learning.losses import appo_loss as appo_loss
     from torchbeast.learning.losses import impala_loss as impala_loss
     from torchbeast.learning.vtrace import vtrace as vtrace
+    from torchbeast.trained.policy import load as load
     from torchbeast.training import Learner as Learner
     from torchbeast.training import Result as Result
     from torchbeast.training import train as train

@@ -1,17 +1,29 @@
-"""Works on a run directory."""
+"""Works on a run directory. Each command imports its work late, so that --help does not wait."""
 
 import json
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-from torchbeast.command_line import exit_on_error, parse_flags_and_run
-from torchbeast.command_settings import EvalCommand
-from torchbeast.errors import UsageError
+from torchbeast.command_line import (
+    describe_build,
+    exit_on_error,
+    parse_flags_and_runs,
+    stdout_to_stderr,
+)
+from torchbeast.command_settings import EvalCommand, ExportCommand, PlotCommand
+from torchbeast.errors import UsageError, did_you_mean
 
 _USAGE = """usage: torchbeast COMMAND RUN [--FLAG VALUE ...]
 
-  eval    plays episodes, and reports their mean return
+commands:
+  eval        plays episodes, reports their mean return, and can record a --video
+  plot        draws the learning curves of one or more runs
+  export      writes the policy as a torch.export program
+
+options:
+  -h, --help  show this help message and exit
+  --version   show the version and the links of this build, and exit
 
 RUN is a run directory, its --xpid, or a checkpoint such as RUN/best.tar.
 `torchbeast COMMAND --help` lists the flags. `polybeast` trains."""
@@ -19,22 +31,29 @@ RUN is a run directory, its --xpid, or a checkpoint such as RUN/best.tar.
 
 def main(argv: Sequence[str] | None = None) -> None:
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    commands = {"eval": _evaluate, "plot": _plot, "export": _export}
     with exit_on_error("torchbeast"):
         if name in ("-h", "--help"):
             print(_USAGE)
-        elif name == "eval":
-            _evaluate(arguments)
+        elif name == "--version":
+            print(describe_build())
+            sys.exit(0)
+        elif name in commands:
+            commands[name](arguments)
         else:
-            raise UsageError(f"There is no command {name}. See torchbeast --help.")
+            hint = did_you_mean(name, commands) or " See torchbeast --help."
+            raise UsageError(f"There is no command {name}.{hint}")
 
 
 def _evaluate(arguments: Sequence[str]) -> None:
     about = "Plays a run's agent, and reports its mean return. By default, on the run's own env."
-    command, run = parse_flags_and_run(EvalCommand, "torchbeast eval", about, arguments)
+    command, [run] = parse_flags_and_runs(EvalCommand, "torchbeast eval", about, arguments)
 
-    from torchbeast.evaluation.saved_run import score_run  # Only now: --help should not wait.
+    from torchbeast.evaluation.saved_run import score_run
+    from torchbeast.trained.recording import record_run
 
-    score = score_run(run, command)
+    with stdout_to_stderr():
+        score = score_run(run, command) if command.video is None else record_run(run, command)
     if command.as_json:
         print(json.dumps(score))
         return
@@ -43,18 +62,42 @@ def _evaluate(arguments: Sequence[str]) -> None:
     for name, figures in score.get("tasks", {}).items():
         print(f"{name}: {_describe(figures)}")
     print(f"{'All tasks' if 'tasks' in score else score['env']}: {_describe(score)}")
+    if "video" in score:
+        print(f"Wrote {score['video']}")
 
 
 def _describe(figures: dict[str, Any]) -> str:
     words = f"mean return {figures['mean_return']:.6g}"
     if figures["ci95"]:
         words += " (95% confidence: {:.6g} to {:.6g})".format(*figures["ci95"])
-    words += (
-        f" over {figures['episodes']} episodes of {figures['mean_length']:.1f} steps on average"
-    )
+    count, length = figures["episodes"], figures["mean_length"]
+    if count == 1:
+        words += f" in one episode of {length:.0f} steps"
+    else:
+        words += f" over {count} episodes of {length:.1f} steps on average"
     if cut := figures["cut_episodes"]:
-        words += f"; {cut} were cut by --max_episode_steps"
+        words += f"; {cut} {'was' if cut == 1 else 'were'} cut by --max_episode_steps"
     return words
+
+
+def _plot(arguments: Sequence[str]) -> None:
+    about = "Draws learning curves. Runs that differ only in seed are one: their mean and range."
+    command, runs = parse_flags_and_runs(
+        PlotCommand, "torchbeast plot", about, arguments, takes_several=True
+    )
+
+    from torchbeast.trained.plot import plot_runs
+
+    print(f"Wrote {plot_runs(runs, command)}")
+
+
+def _export(arguments: Sequence[str]) -> None:
+    about = "Writes a run's policy as a torch.export program, which runs without torchbeast."
+    command, [run] = parse_flags_and_runs(ExportCommand, "torchbeast export", about, arguments)
+
+    from torchbeast.trained.export import export_run
+
+    print(export_run(run, command))
 
 
 if __name__ == "__main__":

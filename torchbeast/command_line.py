@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import ctypes
 import os
 import signal
 import sys
@@ -11,6 +12,7 @@ from typing import Any, NoReturn, TypeVar
 
 from pydantic.fields import FieldInfo
 
+from torchbeast.command_settings import PATH_IS_OPTIONAL
 from torchbeast.config import Settings
 from torchbeast.errors import CollectiveError, EnvError, SaveError, UsageError, did_you_mean
 
@@ -19,10 +21,31 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
 
+_STDOUT, _STDERR = 1, 2
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See {self.prog} --help.")
+
+
+class _PrintVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
+        print(describe_build())
+        parser.exit()
+
+
+def describe_build() -> str:
+    # Only now: --help should not wait for these.
+    import importlib.metadata
+
+    from torchbeast import _core
+
+    native = "native gRPC, " if hasattr(_core, "GrpcLink") else ""
+    return (
+        f"torchbeast {importlib.metadata.version('torchbeast')}\n"
+        f"links: shared memory, {native}grpcio, in-process"
+    )
 
 
 def parse_flags(
@@ -30,16 +53,29 @@ def parse_flags(
 ) -> SettingsT:
     """Returns settings in which only the flags that were given count as set."""
     parser = _Parser(command, "%(prog)s [--FLAG VALUE ...]", description)
+    parser.add_argument(
+        "--version",
+        action=_PrintVersion,
+        nargs=0,
+        default=argparse.SUPPRESS,
+        help="show the version and the links of this build, and exit",
+    )
     return model(**_parse(parser, model, argv))
 
 
-def parse_flags_and_run(
-    model: type[SettingsT], command: str, description: str, argv: Sequence[str]
-) -> tuple[SettingsT, str]:
-    parser = _Parser(command, "%(prog)s RUN [--FLAG VALUE ...]", description)
-    parser.add_argument("RUN", help="A run directory, its --xpid, or a checkpoint.")
-    run = (flags := _parse(parser, model, argv)).pop("RUN")
-    return model(**flags), run
+def parse_flags_and_runs(
+    model: type[SettingsT],
+    command: str,
+    description: str,
+    argv: Sequence[str],
+    takes_several: bool = False,
+) -> tuple[SettingsT, list[str]]:
+    usage = f"%(prog)s RUN{'...' * takes_several} [--FLAG VALUE ...]"
+    parser = _Parser(command, usage, description)
+    about = f"A run directory, its --xpid, or a {'logs.csv' if takes_several else 'checkpoint'}."
+    parser.add_argument("RUN", nargs="+" if takes_several else 1, help=about)
+    runs = (flags := _parse(parser, model, argv)).pop("RUN")
+    return model(**flags), runs
 
 
 def _parse(parser: _Parser, model: type[Settings], argv: Sequence[str] | None) -> dict[str, Any]:
@@ -52,22 +88,47 @@ def _parse(parser: _Parser, model: type[Settings], argv: Sequence[str] | None) -
         for name in names:
             field = model.model_fields[name]
             group.add_argument(f"--{field.alias or name}", **_flag_options(field))
-    flags, unknown = parser.parse_known_args(argv)
+    flags, unknown = parser.parse_known_intermixed_args(argv)
     if unknown:
         typed = unknown[0].partition("=")[0]
-        hint = did_you_mean(typed, (f"--{name}" for name in model.model_fields))
+        known = (f"--{field.alias or name}" for name, field in model.model_fields.items())
+        hint = did_you_mean(typed, known)
         raise UsageError(f"There is no flag {typed}.{hint or f' See {parser.prog} --help.'}")
     return vars(flags)
 
 
 def _flag_options(field: FieldInfo) -> dict[str, Any]:
-    options: dict[str, Any] = {"default": argparse.SUPPRESS, "help": field.description}
+    words = (field.description or "").replace("%", "%%")
+    options: dict[str, Any] = {"default": argparse.SUPPRESS, "help": words}
     if field.annotation is bool:
+        options["help"] += " [on]" if field.default else " [off]"
         return options | {"action": argparse.BooleanOptionalAction}
     if field.default not in (None, (), {}):
         options["help"] += f" [{field.default}]"
+    if PATH_IS_OPTIONAL in field.metadata:
+        return options | {"metavar": "PATH", "nargs": "?", "const": ""}
     is_choice = typing.get_origin(field.annotation) is typing.Literal
     return options | {"metavar": "|".join(typing.get_args(field.annotation)) if is_choice else "X"}
+
+
+@contextlib.contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Keeps what envs print out of a command's result, even from C or from a child process."""
+
+    def flush() -> None:
+        sys.stdout.flush()
+        ctypes.CDLL(None).fflush(None)
+
+    flush()
+    saved = os.dup(_STDOUT)
+    os.dup2(_STDERR, _STDOUT)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        flush()
+        os.dup2(saved, _STDOUT)
+        os.close(saved)
 
 
 @contextlib.contextmanager

@@ -1,38 +1,85 @@
 """The flags of the commands that work on a run directory."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from torchbeast.config import AccessSettings, Count, JsonObject, Natural, Servers
+from torchbeast.config import (
+    AccessSettings,
+    Count,
+    JsonObject,
+    Natural,
+    PathText,
+    Servers,
+    Settings,
+)
+
+# Marks a flag that may stand alone, and is then "".
+PATH_IS_OPTIONAL = object()
 
 
-class EvalCommand(AccessSettings):
+class _PolicySettings(Settings):
+    """Policy"""
+
+    greedy: bool = False
+    """Take the most likely action in place of a sampled one."""
+    agent: str | None = None
+    """Where the run's custom agent is now, as module:Class."""
+
+
+class _EpisodeSettings(Settings):
     """Evaluation"""
 
     episodes: Count = 100
-    """Episodes to play, rounded up so that every env plays equally many."""
-    greedy: bool = False
-    """Take the most likely action in place of a sampled one."""
+    """Episodes to play, rounded up so that every env plays equally many. With --video, 3."""
     max_episode_steps: Count = 30_000
     """Steps after which an episode is cut, and counted with its return so far."""
-    as_json: Annotated[bool, Field(alias="json")] = False
-    """Print one JSON object."""
     seed: Annotated[Natural, Field(lt=2**63)] = 0
     """Seeds the envs and the actions."""
+    as_json: Annotated[bool, Field(alias="json")] = False
+    """Print one JSON object."""
+    video: Annotated[str | None, PATH_IS_OPTIONAL] = None
+    """Record the episodes, as .mp4, .webm or .gif. By default model.mp4, beside model.tar."""
+
+
+class _PlaceSettings(Settings):
+    """Envs"""
+
     env: str | None = None
     """Another env with the same spaces, as polybeast takes it."""
     env_kwargs: JsonObject = Field(default={})
-    """A JSON object of arguments for the env's constructor."""
+    """A JSON object of arguments for the env's constructor. By default, the run's."""
     env_options: JsonObject = Field(default={})
-    """A JSON object that every reset gets as `options`."""
-    agent: str | None = None
-    """Where the run's custom agent is now, as module:Class."""
+    """A JSON object that every reset gets as `options`. By default, --eval_env_options."""
     num_actors: Annotated[Count, Field(le=2**20)] | None = None
     """Envs that play. By default, up to 32."""
     num_servers: Annotated[Natural, Field(le=1024)] | None = None
-    """Server processes; 0 steps envs in this one."""
+    """Server processes; 0 steps envs in this one. By default one a core, to 16."""
     env_servers: Servers = ()
     """Running servers to use. By default, those of the run, unless --env is given."""
     disable_cuda: bool = False
     """Use the CPU even if there is a GPU."""
+
+
+class EvalCommand(AccessSettings, _PlaceSettings, _PolicySettings, _EpisodeSettings):
+    pass
+
+
+class ExportCommand(_PolicySettings):
+    """Export"""
+
+    output: PathText | None = None
+    """The .pt2 file to write. By default model.pt2, beside model.tar."""
+
+
+class PlotCommand(Settings):
+    """Plot"""
+
+    column: str = "mean_episode_return"
+    """The column of logs.csv to draw."""
+    x: Literal["steps", "time"] = "steps"
+    """The horizontal axis."""
+    points: Annotated[Count, Field(le=10**6)] = 100
+    """The most points on a curve. Each is the mean of its rows, so fewer are smoother."""
+    output: PathText = "curves.png"
+    """The .png, .svg or .pdf file to write."""

@@ -10,43 +10,81 @@ from gymnasium.envs.registration import EnvSpec
 
 from torchbeast.envs.atari import FRAMES_PER_STEP
 from torchbeast.envs.protocol import Array
+from torchbeast.errors import UsageError
 
-_SIDE, _STACK, _MOST_NO_OPS = 84, 4, 30
+_FRAMES_PER_SECOND = 60
+_NO_OP, _FIRE = 0, 1
+# Arguments of the vector env that say only how it runs.
+_OF_THE_VECTOR = ("batch_size", "num_threads", "thread_affinity_offset", "autoreset_mode")
+_NOT_IMITATED = ("episodic_life", "life_loss_info", "continuous")
 
 
 class DrawnAtari(gymnasium.Wrapper[Any, Any, Any, Any]):
-    def __init__(self, spec: EnvSpec, **kwargs: Any) -> None:
-        settings = kwargs | {"frameskip": 1, "obs_type": "grayscale"}
+    """It takes the arguments of `AtariVectorEnv`, and a `render_mode`."""
+
+    def __init__(
+        self,
+        spec: EnvSpec,
+        *,
+        img_height: int = 84,
+        img_width: int = 84,
+        grayscale: bool = True,
+        stack_num: int = 4,
+        frameskip: int = FRAMES_PER_STEP,
+        maxpool: bool = True,
+        noop_max: int = 30,
+        use_fire_reset: bool = True,
+        reward_clipping: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        if refused := [name for name in _NOT_IMITATED if kwargs.pop(name, False)]:
+            raise UsageError(
+                f"A game with {refused[0]} cannot be drawn. Drop it from --env_kwargs."
+            )
+        settings = {name: value for name, value in kwargs.items() if name not in _OF_THE_VECTOR}
+        settings |= {"frameskip": 1, "obs_type": "grayscale" if grayscale else "rgb"}
         super().__init__(gymnasium.make(spec, disable_env_checker=True, **settings))
-        self._rows, self._columns = map(_area_weights, self.env.observation_space.shape or ())
-        self.observation_space = spaces.Box(0, 255, (_STACK, _SIDE, _SIDE), np.uint8)
+        height, width, *colours = self.env.observation_space.shape or ()
+        self._rows = _area_weights(height, img_height)
+        self._columns = _area_weights(width, img_width)
+        self._shape = (stack_num, img_height, img_width, *colours)
+        self.observation_space = spaces.Box(0, 255, self._shape, np.uint8)
+        self.metadata = self.env.metadata | {"render_fps": _FRAMES_PER_SECOND / frameskip}
+        self._frameskip, self._pooled_frames = frameskip, 2 if maxpool else 1
+        self._most_no_ops, self._clips_rewards = noop_max, reward_clipping
+        game: Any = self.env.unwrapped
+        self._fires = use_fire_reset and "FIRE" in game.get_action_meanings()
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         screen, info = self.env.reset(seed=seed)
-        game: Any = self.env.unwrapped
-        fire = [1] * (game.get_action_meanings()[1] == "FIRE")
-        for action in fire + [0] * self.np_random.integers(_MOST_NO_OPS + 1):
+        no_ops = int(self.np_random.integers(self._most_no_ops + 1))
+        for action in [_FIRE] * self._fires + [_NO_OP] * no_ops:
             screen, *_, info = self.env.step(action)
-        self._frames = collections.deque(np.zeros((_STACK, _SIDE, _SIDE), np.uint8), _STACK)
+        self._frames = collections.deque(np.zeros(self._shape, np.uint8), self._shape[0])
         return self._observe(screen), info
 
     def step(self, action: Any) -> Any:
         screens, total = [], 0.0
-        for _ in range(FRAMES_PER_STEP):
+        for _ in range(self._frameskip):
             screen, reward, terminated, truncated, info = self.env.step(action)
             screens.append(screen)
             total += float(reward)
             if terminated or truncated:
                 break
-        return self._observe(np.max(screens[-2:], 0)), total, terminated, truncated, info
+        if self._clips_rewards:
+            total = min(max(total, -1.0), 1.0)
+        observation = self._observe(np.max(screens[-self._pooled_frames :], 0))
+        return observation, total, terminated, truncated, info
 
     def _observe(self, screen: Array) -> Array:
-        self._frames.append((self._rows @ screen @ self._columns.T).round().astype(np.uint8))
+        # Transposed, so that any colours come first.
+        small = (self._columns @ screen.T @ self._rows.T).T
+        self._frames.append(small.round().astype(np.uint8))
         return np.stack(self._frames)
 
 
-def _area_weights(size: int) -> Array:
-    """[84, size]: the share that each pixel has in each of the small image."""
-    edges, pixels = np.linspace(0, size, _SIDE + 1)[:, None], np.arange(size)
+def _area_weights(size: int, small_size: int) -> Array:
+    """[small_size, size]: the share that each pixel has in each of the small image."""
+    edges, pixels = np.linspace(0, size, small_size + 1)[:, None], np.arange(size)
     overlap = np.minimum(edges[1:], pixels + 1) - np.maximum(edges[:-1], pixels)
-    return overlap.clip(0) * _SIDE / size
+    return overlap.clip(0) * small_size / size

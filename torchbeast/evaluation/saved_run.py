@@ -1,6 +1,10 @@
 """`torchbeast eval`: scores a checkpoint."""
 
+import json
+import shlex
 import sys
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,7 +33,10 @@ from torchbeast.runs.directory import find_checkpoint
 def score_run(run: str, command: EvalCommand, renders: bool = False) -> dict[str, Any]:
     path = find_checkpoint(run, Config().savedir)
     saved = load_checkpoint(path)
-    config = _settings(saved["flags"], command, renders)
+    config = settings_for(saved, command, is_drawn=renders)
+    if renders:
+        shown = config.env_kwargs | {"render_mode": "human"}
+        config = config.model_copy(update={"env_kwargs": shown})
     device = choose_device("cpu" if config.disable_cuda else None, "auto", None)
     count, episodes_each = count_envs(config)
     factory = EnvFactory(config.env, config.env_kwargs, config.vector_env == "auto")
@@ -43,42 +50,88 @@ def score_run(run: str, command: EvalCommand, renders: bool = False) -> dict[str
 
     def hear(news: News) -> bool:
         for _, text in news.messages:
-            print(text, file=sys.stderr)
+            _tell(text)
         return False
 
     torch.manual_seed(command.seed)
     with compute.threads(config.torch_threads or 1):
         episodes = play(exam, make_agent, hear)
     assert episodes
-    about = {"checkpoint": str(path), "step": saved["counters"]["steps"], "env": config.env}
-    return about | {"greedy": config.eval_greedy} | summarise(episodes, tasks)
+    return describe_exam(path, saved, config) | summarise(episodes, tasks)
 
 
-def _settings(saved: dict[str, Any], command: EvalCommand, renders: bool) -> Config:
+def describe_exam(path: Path, saved: Mapping[str, Any], config: Config) -> dict[str, Any]:
+    return {
+        "checkpoint": str(path),
+        "step": saved["counters"]["steps"],
+        "env": config.env,
+        "env_options": config.env_options,
+        "greedy": config.eval_greedy,
+    }
+
+
+def settings_for(saved: Mapping[str, Any], command: EvalCommand, is_drawn: bool) -> Config:
+    """The command's on top of the checkpoint's. Says where the envs differ from training's."""
+    flags = saved["flags"]
     own = {"episodes", "greedy", "max_episode_steps", "num_actors"}
-    given = command.model_dump(exclude_unset=True, exclude={"as_json", *own})
+    given = command.model_dump(exclude_unset=True, exclude={"as_json", "video", *own})
     given |= {f"eval_{name}": getattr(command, name) for name in own}
-    dropped = {"env_options", "num_servers", "disable_cuda", "pipes_basename"}
+    dropped = {"num_servers", "disable_cuda", "pipes_basename"}
     if "env" in given:
-        dropped |= {"env_servers", *["env_kwargs"] * (given["env"] != saved.get("env"))}
-    saved = {name: value for name, value in saved.items() if name not in dropped}
-    config = Config(**presets.layer(saved, given | {"seed": command.seed}))
-    if renders:
-        # A server's window would not open here.
-        shown: dict[str, Any] = {
-            "env_kwargs": config.env_kwargs | {"render_mode": "human"},
-            "vector_env": "off",
-        }
-        shown |= {"env_servers": (), "num_servers": 1, "eval_num_actors": 1}
-        config = config.model_copy(update=shown)
-    if served := ask_env_names(config):
-        config = config.model_copy(update={"env": next(iter(served.values()))})
-    elif config.env == rpcenv.ENV_NAME:
-        raise UsageError("This run's servers did not say what they serve. Give --env.")
-    for flag, name in (("agent", config.agent or ""), ("env", "" if served else config.env)):
-        if "<" in name or "__main__:" in name:
-            raise UsageError(
-                f"This run's {flag} is {name}, which only its script could build. "
-                f"Put it in a module, and give --{flag} module:name."
-            )
+        dropped |= {"env_servers", *["env_kwargs"] * (given["env"] != flags.get("env"))}
+    kept = {name: value for name, value in flags.items() if name not in dropped}
+    kept["env_options"] = flags.get("eval_env_options", {})
+    config = Config(**presets.layer(kept, given | {"seed": command.seed}))
+    if is_drawn:
+        # What a remote server draws would not be seen here.
+        alone = {"env_servers": (), "num_servers": 1, "eval_num_actors": 1, "vector_env": "off"}
+        config = config.model_copy(update=alone)
+    check_importable("agent", config.agent or "", "--agent module:name")
+    if config.env_servers:
+        config = _on_servers(config, command)
+    else:
+        _check_local_env(config, had_servers=bool(flags.get("env_servers")))
+    if saved["env_options"] not in ({}, config.env_options) and "env_options" not in given:
+        _tell(
+            "The envs do not get the options that the run last trained with. For those, give "
+            f"--env_options {shlex.quote(json.dumps(saved['env_options']))}"
+        )
     return config
+
+
+def check_importable(kind: str, name: str, remedy: str) -> None:
+    if "<" in name or "__main__:" in name:
+        raise UsageError(
+            f"This run's {kind} is {name}, which only its script could build. "
+            f"Put it in a module, and give {remedy}."
+        )
+
+
+def _on_servers(config: Config, command: EvalCommand) -> Config:
+    if command.env_kwargs:
+        raise UsageError(
+            f"The server at {config.env_servers[0]} chooses what it runs. Give --env_kwargs to "
+            "polybeast_env, or score on local envs, with --env and no --env_servers."
+        )
+    address, served = next(iter(ask_env_names(config).items()))
+    # A 2019 server does not say what it serves, so the user may.
+    if served == rpcenv.ENV_NAME:
+        served = command.env or served
+    if command.env not in (None, served):
+        _tell(f"{address} serves {served}, not {command.env}. The score is on what it serves.")
+    return config.model_copy(update={"env": served})
+
+
+def _check_local_env(config: Config, had_servers: bool) -> None:
+    if config.env == rpcenv.ENV_NAME:
+        raise UsageError("This run's servers did not say what they serve. Give --env.")
+    check_importable("env", config.env, "--env module:name")
+    if had_servers:
+        _tell(
+            "This run trained on remote servers, whose --env_kwargs it does not know. It now "
+            f"plays a local {config.env} with --env_kwargs {json.dumps(config.env_kwargs)}."
+        )
+
+
+def _tell(text: str) -> None:
+    print(text, file=sys.stderr)

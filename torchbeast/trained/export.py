@@ -1,0 +1,160 @@
+"""`torchbeast export`: one step of a policy, as a program that needs only torch."""
+
+import copy
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor, nn
+
+from torchbeast.acting.offers import Offer
+from torchbeast.agents.agent import Agent
+from torchbeast.agents.data import Nest, Step
+from torchbeast.command_settings import ExportCommand
+from torchbeast.config import Config
+from torchbeast.envs.infos import info_leaves
+from torchbeast.envs.spaces import Leaf, flatten_actions, flatten_space
+from torchbeast.errors import UsageError
+from torchbeast.evaluation.saved_run import check_importable
+from torchbeast.runs.checkpoints import load_checkpoint
+from torchbeast.runs.directory import find_checkpoint
+from torchbeast.runs.files import replace_atomically
+from torchbeast.trained.env_actions import EnvActions, torch_dtype
+from torchbeast.trained.outputs import check_output
+from torchbeast.trained.restoring import offer_of, restore_agent
+
+# The tracer takes a size of 1 for a constant.
+_TRACED_BATCH_SIZE = 7
+
+
+@torch.no_grad()
+def export_run(run: str, command: ExportCommand) -> str:
+    """Returns words that say what was written, and how to call it."""
+    path = find_checkpoint(run, Config().savedir)
+    output = check_output(command.output or path.with_suffix(".pt2"), "--output", [".pt2"])
+    saved = load_checkpoint(path)
+    config = Config(**saved["flags"] | ({"agent": command.agent} if command.agent else {}))
+    check_importable("agent", config.agent or "", "--agent module:name")
+    offer = offer_of(saved)
+    program = _Program(restore_agent(path, saved, offer, config, command.greedy), offer)
+    inputs = _example_inputs(program, offer)
+    action, _ = program(*inputs.values())
+    exported = _trace(program, tuple(inputs.values()))
+    with replace_atomically(output) as file:
+        torch.export.save(exported, file)
+    return "\n".join(
+        [
+            f"Wrote {output}, with {'greedy' if command.greedy else 'sampled'} actions",
+            f"action, state = policy({', '.join(inputs)})",
+            *_describe(inputs | {"action": action}),
+        ]
+    )
+
+
+class _Program(nn.Module):
+    """The agent's state and its last action travel as one tensor, so callers need no nests."""
+
+    initial_state: Tensor  # [1, S]
+
+    def __init__(self, agent: Agent, offer: Offer) -> None:
+        super().__init__()
+        self.agent, self.env_actions = agent, EnvActions(offer.action_space)
+        leaves, structure = flatten_actions(offer.action_space)
+        memory = agent.initial_state(1), structure.unflatten([_zeros(leaf, 1) for leaf in leaves])
+        tensors, self._structure = optree.tree_flatten(memory)
+        self._layout = [(leaf.shape[1:], leaf.dtype) for leaf in tensors]
+        # A choice is small enough to be exact in float32. The agent's own integers may not be.
+        is_wide = any(
+            leaf.dtype in (torch.float64, torch.int64, torch.int32)
+            for leaf in optree.tree_leaves(memory[0])
+        )
+        self._dtype = torch.float64 if is_wide else torch.float32
+        self.register_buffer("initial_state", self._pack(memory))
+
+    def forward(
+        self,
+        observation: Nest,
+        reward: Tensor,
+        first: Tensor,
+        state: Tensor,
+        info: dict[str, Tensor] | None = None,
+    ) -> tuple[Nest, Tensor]:
+        """Leaves are [B, ...]. Returns the action as the env takes it, and the next state."""
+        agent_state, last_action = self._unpack(state)
+        results = optree.tree_map(functools.partial(_zero_at, first), (last_action, reward))
+        step = Step(observation, results[0], results[1], first, info or {})
+        (action, *_), agent_state = self.agent.act(
+            optree.tree_map(lambda leaf: leaf[None], step), agent_state
+        )
+        action = optree.tree_map(lambda leaf: leaf[0], action)
+        return self.env_actions(action), self._pack((agent_state, action))
+
+    def _pack(self, memory: Nest) -> Tensor:
+        leaves = self._structure.flatten_up_to(memory)
+        return torch.cat([leaf[..., None].flatten(1).to(self._dtype) for leaf in leaves], 1)
+
+    def _unpack(self, state: Tensor) -> Nest:
+        parts = state.split([shape.numel() for shape, _ in self._layout], 1)
+        # Copies, because an agent may write to its state.
+        return self._structure.unflatten(
+            part.reshape(state.shape[0], *shape).to(dtype, copy=True)
+            for part, (shape, dtype) in zip(parts, self._layout, strict=True)
+        )
+
+
+def _zero_at(first: Tensor, leaf: Tensor) -> Tensor:
+    return leaf.masked_fill(first.view(-1, *[1] * (leaf.dim() - 1)), 0)
+
+
+def _zeros(leaf: Leaf, batch_size: int) -> Tensor:
+    return torch.zeros(batch_size, *leaf.shape, dtype=torch_dtype(leaf.dtype))
+
+
+def _example_inputs(program: _Program, offer: Offer) -> dict[str, Nest]:
+    size = _TRACED_BATCH_SIZE
+    leaves, structure = flatten_space(offer.observation_space, "observation")
+    observation = [_zeros(leaf, size) for leaf in leaves]
+    # Zeros may lie outside the space.
+    sample = structure.flatten_up_to(copy.deepcopy(offer.observation_space).sample())
+    for tensor, value in zip(observation, sample, strict=True):
+        tensor.numpy()[:] = value
+    info = {leaf.name: _zeros(leaf, size) for leaf in info_leaves(offer.info_shapes)}
+    return {
+        "observation": structure.unflatten(observation),
+        "reward": torch.zeros(size),
+        "first": torch.ones(size, dtype=torch.bool),
+        "state": program.initial_state.repeat(size, 1),
+        **({"info": info} if info else {}),
+    }
+
+
+def _trace(program: _Program, inputs: Sequence[Nest]) -> torch.export.ExportedProgram:
+    batch = torch.export.Dim("batch")
+    shapes = optree.tree_map(lambda _: {0: batch}, inputs)
+    # The file cannot hold buffers that are different parts of one array.
+    for buffer in program.buffers():
+        buffer.data = buffer.clone(memory_format=torch.contiguous_format)
+    try:
+        with warnings.catch_warnings():
+            # torch warns of what its own LSTM does.
+            warnings.filterwarnings("ignore", ".*_flat_weights")
+            return torch.export.export(program, tuple(inputs), dynamic_shapes=shapes, strict=False)
+    except Exception as error:  # The same call has just run, so the cause is the tracing.
+        cause = " ".join(str(error).strip().splitlines()[:2])
+        raise UsageError(
+            f"torch.export cannot follow {type(program.agent).__name__} ({cause}). Keep NumPy, "
+            "len(tensor) and branches on tensors out of its forward, or use torchbeast.load."
+        ) from error
+
+
+def _describe(nests: dict[str, Any]) -> list[str]:
+    lines = []
+    for name, nest in nests.items():
+        for keys, leaf in zip(*optree.tree_flatten_with_path(nest)[:2], strict=True):
+            place = name + "".join(f"[{key!r}]" for key in keys)
+            shape = ", ".join(["B", *map(str, leaf.shape[1:])])
+            lines.append(f"  {place}: {str(leaf.dtype).removeprefix('torch.')} [{shape}]")
+    return lines
