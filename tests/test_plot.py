@@ -44,7 +44,8 @@ def test_seeds_are_one_curve_and_labels_name_what_differs(make_run, tmp_path, ca
         make_run("d", (0,), env="CartPole-v1", preset="classic"),
     ]
     (tmp_path / "latest").symlink_to(runs[0])
-    assert curves(*runs, tmp_path / "latest", points=5) == {
+    (tmp_path / "died").mkdir()
+    assert curves(*runs, tmp_path / "latest", tmp_path / "died", points=5) == {
         "Maze, discounting=0.99 (mean and range of 2 runs)": (
             [0, 5, 10, 15, 20],
             [[1, 1.5, 2, 2.5, 3], [3, 3.5, 4, 4.5, 5]],
@@ -125,6 +126,7 @@ def test_a_file_of_each_kind_is_written_and_labels_stay_text(make_run, tmp_path,
     for name, start in (("a.PNG", b"\x89PNG"), ("a.pdf", b"%PDF"), ("a.svg", b"<?xml")):
         main(["plot", *runs, "--output", str(tmp_path / name)])
         assert (tmp_path / name).read_bytes().startswith(start)
+        runs.append(str(tmp_path / name))  # As a glob would.
     assert r"_$\cost$" in ElementTree.parse(tmp_path / "a.svg").getroot().itertext()
     assert f"Left out: {runs[1]}" in capsys.readouterr().err
 

@@ -12,13 +12,14 @@ import numpy as np
 from torchbeast.command_settings import PlotCommand
 from torchbeast.config import OLD_SAVEDIR, Config
 from torchbeast.errors import UsageError
-from torchbeast.runs.directory import CHECKPOINT, expand
+from torchbeast.runs.directory import CHECKPOINT, RECENT, expand
 from torchbeast.runs.files import replace_atomically
 from torchbeast.trained.curves import group_runs
 from torchbeast.trained.outputs import check_output, require
 from torchbeast.trained.series import NoValues, Series, Values, read_series
 
 _LOG = "logs.csv"
+_FORMATS = (".png", ".svg", ".pdf")
 _SECONDS_IN = {"hours": 3600, "minutes": 60, "seconds": 1}
 _LABEL_WIDTH = 90
 # Labels are the user's text, in which $ opens no formula. It stays text in the file, too.
@@ -33,17 +34,18 @@ class Curve(NamedTuple):
 
 def plot_runs(runs: Sequence[str], command: PlotCommand) -> Path:
     require("matplotlib", "A plot")
-    output = check_output(command.output, "--output", (".png", ".svg", ".pdf"))
+    output = check_output(command.output, "--output", _FORMATS)
     _draw(read_curves(runs, command), command, output)
     return output
 
 
 def read_curves(runs: Sequence[str], command: PlotCommand) -> list[Curve]:
     series, gaps = {}, []
-    # SAVEDIR/* names one run twice, through `latest`.
-    for log in dict.fromkeys(map(_find_log, runs)):
+    for run in runs:
         try:
-            series[log] = read_series(log, command)
+            # SAVEDIR/* names one run twice, through `latest`.
+            if (log := _find_log(run)) not in series:
+                series[log] = read_series(log, command)
         except NoValues as error:
             gaps.append(error)
     if not series:
@@ -58,15 +60,21 @@ def read_curves(runs: Sequence[str], command: PlotCommand) -> list[Curve]:
 
 def _find_log(run: str) -> Path:
     savedir = Config().savedir
-    for path in (expand(run), expand(savedir) / run, expand(OLD_SAVEDIR) / run):
-        is_checkpoint = path.suffix == Path(CHECKPOINT).suffix
-        for candidate in (path / _LOG, path.with_name(_LOG) if is_checkpoint else path):
-            if os.path.isfile(candidate):  # noqa: PTH113
-                return candidate.parent.resolve() / candidate.name
-    raise UsageError(
-        f"There is no {_LOG} in {run}, here or in {savedir}. "
-        f"Give run directories, as in {savedir}/*."
-    )
+    places = (expand(run), expand(savedir) / run, expand(OLD_SAVEDIR) / run)
+    for log in map(_log_of, places):
+        if os.path.isfile(log) and log.suffix.lower() not in _FORMATS:  # noqa: PTH113
+            return log.parent.resolve() / log.name
+    # SAVEDIR/* also names runs that died as they started, and earlier plots.
+    error = NoValues if any(map(os.path.exists, places)) else UsageError
+    raise error(f"There is no {_LOG} in {run}. Give run directories, as in {savedir}/*.")
+
+
+def _log_of(path: Path) -> Path:
+    if os.path.isdir(path):  # noqa: PTH112
+        return path / _LOG
+    if path.suffix == Path(CHECKPOINT).suffix:
+        return (path.parent if path.parent.name == RECENT else path).with_name(_LOG)
+    return path
 
 
 def _join(label: str, runs: dict[Path, Series], points: int) -> Curve:
