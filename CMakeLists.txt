@@ -40,13 +40,14 @@ if(TORCHBEAST_HAS_GRPC)
   target_compile_definitions(pool PUBLIC TORCHBEAST_NATIVE_GRPC)
 endif()
 
-add_library(kernels STATIC src/cc/kernels/kernels.cc)
+add_library(kernels STATIC src/cc/kernels/dense.cc src/cc/kernels/kernels.cc)
 target_include_directories(kernels PUBLIC src/cc)
 target_link_libraries(kernels PRIVATE warnings)
-# Otherwise a loop with a comparison is not vectorised.
-target_compile_options(kernels PRIVATE -fno-trapping-math)
+# Otherwise a loop with a comparison is not vectorised, nor a product fused with its sum.
+target_compile_options(kernels PRIVATE -fno-trapping-math -ffp-contract=fast)
 
 pybind11_add_module(_core NO_EXTRAS
+  src/cc/bindings/dense_bindings.cc
   src/cc/bindings/kernel_bindings.cc
   src/cc/bindings/link_bindings.cc
   src/cc/bindings/module.cc

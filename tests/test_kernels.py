@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torchbeast
-from torchbeast.agents.activations import fast_tanh_
 from torchbeast.agents.distributions import sample_with_log_prob
+from torchbeast.agents.tanh_layers import fast_tanh_
 
 
 def test_tanh_agrees_with_torch():
@@ -86,7 +86,7 @@ def test_the_fused_loss_has_the_plain_terms_and_gradients(seed, length, width, c
     fused, plain = (
         (
             loss,
-            torch.tensor(list(terms.values())).tolist(),
+            [torch.as_tensor(term).item() for term in terms.values()],
             torch.autograd.grad(3 * loss, agent.parameters()),
         )
         for loss, terms in (agent._loss_to_minimise(rollout), agent.loss(rollout))

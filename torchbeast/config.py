@@ -114,7 +114,7 @@ class ActingSettings(Settings):
     env_options: JsonObject = {}
     """A JSON object that every reset gets as `options`, until the learner's loop sets another."""
     num_actors: Annotated[Count, Field(le=2**20)] = 64
-    """Envs, over all servers."""
+    """Envs, over all servers. By default it grows with --batch_size and with the cores."""
     num_servers: Annotated[Natural, Field(le=1024)] | None = None
     """Server processes of each learner; 0 steps envs in its own. By default one a core, to 16."""
     env_servers: Servers = ()
@@ -287,8 +287,21 @@ class RunSettings(Settings):
     """Also log to this Weights & Biases project. An empty name turns that off."""
     disable_checkpoint: bool = False
     """Write no checkpoint."""
+
+
+class ComputeSettings(Settings):
+    """Compute"""
+
     disable_cuda: bool = False
     """Use the CPU even if there is a GPU."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """bfloat16 runs all but the heads of the network in it. Weights stay float32."""
+    compile: bool = False
+    """Run the agent's forward through torch.compile, in acting and in learning."""
+    acting_device: str | None = None
+    """A device for acting alone, such as cuda:1 or cpu. By default, the learner's."""
+    cuda_streams: bool = False
+    """Give acting, and the copies of rollouts, CUDA streams of their own."""
     torch_threads: Annotated[Count, Field(le=1024)] | None = None
     """Threads for each torch operation. By default, half the cores that no server uses."""
 
@@ -316,6 +329,7 @@ class OldSettings(Settings):
 
 class Config(
     OldSettings,
+    ComputeSettings,
     RunSettings,
     LearnerSettings,
     EvaluationSettings,

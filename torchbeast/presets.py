@@ -61,7 +61,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     # The Atari values of the IMPALA paper (Espeholt et al. 2018). Not verified by a full run.
     "atari": {
         **_ATARI_OF_IMPALA,
-        "num_actors": 32,
+        "num_actors": 64,
         "total_steps": 50_000_000,
         "batch_size": 32,
         "unroll_length": 20,
@@ -108,6 +108,7 @@ _RIVALS = (("num_servers", "env_servers"), ("shard", "sync_every"))
 _FOR_ONE_START = (
     *("backend", "rendezvous", "rank_table", "collective_timeout", "check_collectives"),
     *("disable_checkpoint", "time_limit", "pipes_basename", "write_profiler_trace"),
+    *("acting_device", "cuda_streams"),
 )
 
 

@@ -20,6 +20,7 @@ from torchbeast.learners.placement import Place
 from torchbeast.learners.share import Share, share_at
 from torchbeast.runs.directory import resumed_metadata, settings_of
 from torchbeast.runs.metadata import count_resumes
+from torchbeast.sizing import fleet_size
 
 AgentSource = str | Callable[..., Any]
 
@@ -28,6 +29,7 @@ _MAY_DIFFER_BY_RANK = {
     *("num_learners", "backend", "rendezvous", "rank_table", "disable_cuda", "torch_threads"),
     *("env_servers", "num_servers", "groups_per_server", "transport", "savedir", "pipes_basename"),
     *AccessSettings.model_fields,
+    *("acting_device", "cuda_streams"),
     *("connect_timeout", "start_timeout", "step_timeout", "collective_timeout"),
 }
 # A script that torchrun restarts makes its runs again in the same order.
@@ -106,6 +108,7 @@ def make_plan(
     }
     if served:
         settings["env"] = statistics.mode(served.values())
+    settings |= fleet_size(settings, is_alone=place.size == 1)
     config = presets.complete(settings)
     warnings = [
         f"{address} serves {name}, not {expected}. This run trains on what it serves."

@@ -112,7 +112,7 @@ class Learner:
             min_version = 0 if max_lag is None else version - max_lag
             if taken := self._actor.next_rollout(min_version, run.while_waiting):
                 rollout, summary = taken
-                run.take_in(rollout, summary)
+                run.take_in(rollout, summary, self._actor.take_times())
                 yield rollout
 
     def update(self, rollout: "Rollout") -> dict[str, float]:

@@ -4,10 +4,12 @@ import contextlib
 from pathlib import Path
 
 from torchbeast.acting.actor import Actor
+from torchbeast.acting.devices import Devices
 from torchbeast.acting.fleet import Fleet
 from torchbeast.acting.schedules import ThreadedActor, TurnTakingActor
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.building import build_agent
+from torchbeast.agents.tuning import tuned
 from torchbeast.announcement import announce
 from torchbeast.collective.backends import choose_device
 from torchbeast.collective.joining import open_channel, world
@@ -66,9 +68,11 @@ def wire(
     check_same_model(agent, meeting, dict(zip(("observations", "actions"), spaces, strict=True)))
     # Built alike, but from here on each rank must draw its own actions.
     compute.seed(config.seed, plan.resumes, place.rank)
+    parts.enter_context(tuned(agent, config))
+    devices = Devices(device, config.acting_device, config.cuda_streams)
     # Its copy of the agent is made before --shard takes hold of the parameters.
     actor = (TurnTakingActor if config.deterministic else ThreadedActor)(
-        agent, fleet, config, plan.share, device
+        agent, fleet, config, plan.share, devices
     )
     parts.callback(actor.close)
     if not config.disable_checkpoint:

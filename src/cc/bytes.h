@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 #include <string_view>
 
@@ -26,6 +27,19 @@ T load(const char* source) {
 template <typename T>
 void store(char* target, T value) {
   std::memcpy(target, &value, sizeof(T));
+}
+
+// Most leaves are one number, for which a call to memcpy costs more than the copy.
+inline void copy_leaf(char* target, const char* source, size_t size) {
+  if (size == 1) {
+    *target = *source;
+  } else if (size == sizeof(uint32_t)) {
+    store(target, load<uint32_t>(source));
+  } else if (size == sizeof(uint64_t)) {
+    store(target, load<uint64_t>(source));
+  } else {
+    std::memcpy(target, source, size);
+  }
 }
 
 }  // namespace torchbeast

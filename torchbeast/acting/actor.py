@@ -5,6 +5,7 @@ import copy
 import functools
 import math
 import threading
+import time
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from torchbeast import _core
+from torchbeast.acting.devices import Devices
 from torchbeast.acting.fleet import Fleet
 from torchbeast.acting.layout import (
     Layout,
@@ -20,23 +22,23 @@ from torchbeast.acting.layout import (
     in_pool_order,
     pack_by_env,
     sizes_in_bytes,
-    to_device,
 )
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.data import Nest, Rollout
 from torchbeast.config import Config
 from torchbeast.errors import UsageError
 from torchbeast.learners.share import Share
+from torchbeast.learning.timing import Times, span
 
 
 class Actor:
     """Acting begins with the first `publish`."""
 
     def __init__(
-        self, agent: Agent, fleet: Fleet, config: Config, share: Share, device: torch.device
+        self, agent: Agent, fleet: Fleet, config: Config, share: Share, devices: Devices
     ) -> None:
         self._rollout_shape = config.unroll_length, share.batch_size
-        self._device = device
+        self._devices, device = devices, devices.acting
         # `to` lays the copied weights of an LSTM out as cuDNN needs them.
         self._agent = copy.deepcopy(agent).to(device).eval().requires_grad_(False)
         # Walking the modules at every publish would cost more than the copy.
@@ -44,9 +46,13 @@ class Actor:
         self._weights_lock = threading.Lock()  # Guards the copy's weights and their version.
         self._version = 0
         self._has_begun = False
+        self._acting_seconds = self._waiting_seconds = 0.0
+        self._clock_readings = 0.0, 0.0, 0.0
 
         with as_acting():
-            self._layout = layout = Layout(self._agent, fleet.offer(), device)
+            self._layout = layout = Layout(
+                self._agent, fleet.offer(), device, devices.needs_pinned_memory
+            )
         capacity = len(share.env_ids)
         layout.check_fits_in_memory(config.unroll_length + 1, capacity + share.queue_limit)
         self._store = _core.RolloutStore(
@@ -76,13 +82,24 @@ class Actor:
 
     def publish(self, version: int) -> None:
         """Copies the learner's parameters and buffers, between two batches."""
-        with self._weights_lock, torch.inference_mode():
+        start = time.monotonic()
+        with span("publishing"), self._weights_lock, torch.inference_mode():
+            self._waiting_seconds += time.monotonic() - start
             _copy_weights(self._modules, self._source_modules)
+            self._devices.note_new_weights()
             self._version = version
         if not self._has_begun:
             self._has_begun = True
+            self.take_times()
             self._fleet.attach(self._pool, self._initial_state)
             self._begin()
+
+    def take_times(self) -> Times:
+        """Since the last call."""
+        now = time.monotonic(), self._waiting_seconds, self._acting_seconds
+        wall, waiting, acting = (a - b for a, b in zip(now, self._clock_readings, strict=True))
+        self._clock_readings = now
+        return Times(wall, wall - waiting, acting)
 
     def copy_agent(self) -> Agent:
         """With the learner's weights. The learner's own agent cannot be copied under --shard."""
@@ -109,8 +126,12 @@ class Actor:
         )
         while not should_stop():
             self._fleet.raise_if_failed()
-            if summary := self._work_towards(take):
-                return self._on_device(rollout), summary
+            start = time.monotonic()
+            with span("waiting for a rollout"):
+                summary = self._work_towards(take)
+            self._waiting_seconds += time.monotonic() - start
+            if summary:
+                return self._devices.for_learning(rollout), summary
         return None
 
     def close(self) -> None:
@@ -142,13 +163,16 @@ class Actor:
 
     def _answer_batch(self, timeout: float = math.inf) -> bool:
         """Waits for a batch, or for `close`. Returns False after that."""
-        if not (count := self._pool.next_batch(timeout)):
+        with span("waiting for envs"):
+            count = self._pool.next_batch(timeout)
+        if not count:
             return count is not None
         inputs, structure, outputs = self._views(count)
-        with self._weights_lock:
-            version = self._version
-            result = self._agent.act(*self._on_device(inputs))
+        with span("acting"), self._weights_lock:
+            start, version = time.monotonic(), self._version
+            result = self._agent.act(*self._devices.for_acting(inputs))
             _copy_result(result, structure, outputs)
+            self._acting_seconds += time.monotonic() - start
         if not np.isfinite(self._log_prob[:count]).all():
             raise UsageError(
                 "The agent's policy is NaN or infinite. Look for the cause in its forward, "
@@ -163,9 +187,6 @@ class Actor:
         state, next_state = optree.tree_map(lambda x: x[:count], (self._state, self._next_state))
         outputs, structure = optree.tree_flatten((answers, next_state))
         return (steps, state), structure, outputs
-
-    def _on_device(self, nest: Nest) -> Nest:
-        return nest if self._device.type == "cpu" else to_device(nest, self._device)
 
 
 @contextlib.contextmanager

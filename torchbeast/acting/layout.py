@@ -22,6 +22,10 @@ from torchbeast.learners.quotas import memory_bytes
 
 # Neither 1 nor a likely layer size, so that a leaf whose dimensions are out of order shows.
 _PROBE_SIZE = 7
+_NUMPY_DTYPES = {
+    torch.from_numpy(np.empty(0, name)).dtype: np.dtype(name)
+    for name in ("bool", "uint8", "int64", "float32")
+}
 
 
 @dataclass(frozen=True)
@@ -38,8 +42,8 @@ _FLOAT, _BOOL, _INT = (Spec((), dtype) for dtype in (torch.float32, torch.bool, 
 class Layout:
     """Nests of `Spec`. Those of the agent's extras and state come from one call of `act`."""
 
-    def __init__(self, agent: Agent, offer: Offer, device: torch.device) -> None:
-        self._pin_memory = device.type == "cuda"
+    def __init__(self, agent: Agent, offer: Offer, device: torch.device, pin_memory: bool) -> None:
+        self._pin_memory = pin_memory
         self.action = _specs_of(*flatten_actions(offer.action_space))
         observation = _specs_of(*flatten_space(offer.observation_space, "observation"))
         info = {leaf.name: _spec_of(leaf) for leaf in info_leaves(offer.info_shapes)}
@@ -54,12 +58,7 @@ class Layout:
 
     def allocate(self, specs: Nest, *leading: int) -> Nest:
         """Unwritten host tensors, [*leading, ...]."""
-        return optree.tree_map(
-            lambda spec: torch.empty(
-                (*leading, *spec.shape), dtype=spec.dtype, pin_memory=self._pin_memory
-            ),
-            specs,
-        )
+        return optree.tree_map(lambda spec: self._empty((*leading, *spec.shape), spec.dtype), specs)
 
     def allocate_rollout(self, length: int, batch_size: int) -> Rollout:
         return Rollout(
@@ -75,6 +74,12 @@ class Layout:
                 f"Rollouts would take {needed / 1e9:,.1f} GB of the {memory / 1e9:.1f} there are. "
                 "Lower --unroll_length, --num_actors or --max_learner_queue_size."
             )
+
+    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if self._pin_memory or dtype not in _NUMPY_DTYPES:
+            return torch.empty(shape, dtype=dtype, pin_memory=self._pin_memory)
+        # Each call of torch would hand the GIL to the acting thread.
+        return torch.from_numpy(np.empty(shape, _NUMPY_DTYPES[dtype]))
 
     def _probe_step(self, observation_space: AnySpace) -> Step:
         step: Step = optree.tree_map(torch.zero_, self.allocate(self.step, 1, _PROBE_SIZE))
@@ -97,14 +102,15 @@ def sizes_in_bytes(specs: Nest) -> list[int]:
 
 
 def as_buffers(nest: Nest) -> list[NDArray[Any]]:
-    """The memory of each leaf, for the pool. As bytes, because NumPy has no bfloat16."""
-    return [leaf.view(torch.uint8).numpy() for leaf in optree.tree_leaves(nest)]
+    """The memory of each leaf, for the pool. NumPy has no bfloat16."""
+    leaves = optree.tree_leaves(nest)
+    return [(x if x.dtype in _NUMPY_DTYPES else x.view(torch.uint8)).numpy() for x in leaves]
 
 
 def pack_by_env(state: Nest) -> bytes:
     """For `state` [B, ...], the first env's leaves, then the second's, and so on."""
     rows = optree.tree_map(lambda leaf: leaf.cpu().reshape(len(leaf), -1).contiguous(), state)
-    buffers = as_buffers(rows)
+    buffers = [buffer.view(np.uint8) for buffer in as_buffers(rows)]
     return np.concatenate(buffers, axis=1).tobytes() if buffers else b""
 
 

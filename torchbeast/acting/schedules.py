@@ -3,6 +3,8 @@
 import threading
 from collections.abc import Callable
 
+import torch
+
 from torchbeast._core import RolloutSummary
 from torchbeast.acting.actor import Actor, as_acting
 
@@ -33,8 +35,10 @@ class ThreadedActor(Actor):
         return not (self._thread and self._thread.is_alive())
 
     def _run(self) -> None:
+        # A new thread would otherwise let MKL use every core, until torch next sets its count.
+        torch.set_num_threads(torch.get_num_threads())
         try:
-            with as_acting():
+            with as_acting(), self._devices.acting_stream():
                 while self._answer_batch():
                     pass
         except BaseException as error:

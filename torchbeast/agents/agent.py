@@ -12,6 +12,7 @@ from torchbeast.agents.data import Nest, Output, Rollout, Step
 from torchbeast.agents.distributions import logits_for_kernels, sample_with_log_prob
 from torchbeast.agents.normalization import Normalizers
 from torchbeast.config import Config
+from torchbeast.learning import optimizers
 from torchbeast.learning.compute import suits_kernels
 from torchbeast.learning.fused_loss import fused_impala_loss
 from torchbeast.learning.losses import appo_loss, clip_and_scale, impala_loss
@@ -72,10 +73,10 @@ class Agent(nn.Module):
     def make_optimizer(self) -> torch.optim.Optimizer:
         config = self.config
         if config.optimizer == "adam":
-            return torch.optim.Adam(
+            return optimizers.Adam(
                 self.parameters(), config.learning_rate, eps=config.epsilon, fused=True
             )
-        return torch.optim.RMSprop(
+        return optimizers.RMSprop(
             self.parameters(),
             config.learning_rate,
             alpha=config.alpha,

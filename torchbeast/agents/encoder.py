@@ -7,9 +7,9 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from torchbeast.agents.activations import fast_tanh_
 from torchbeast.agents.data import Nest
 from torchbeast.agents.inputs import FlatInput, ImageInput, is_image
+from torchbeast.agents.tanh_layers import tanh_layer
 from torchbeast.envs.spaces import flatten_space
 from torchbeast.errors import UsageError
 
@@ -47,7 +47,7 @@ class Encoder(nn.Module):
         parts = [encode(value) for encode, value in zip(self.leaves, values, strict=True)]
         hidden = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
         for layer in self.layers:
-            hidden = fast_tanh_(layer(hidden))
+            hidden = tanh_layer(layer, hidden)
         return hidden
 
 
@@ -59,18 +59,18 @@ class _ImageEncoder(nn.Module):
         self._images = images = ImageInput(space)
         is_large = images.side >= SMALLEST_NATURE_SIDE
         self.size = 512 if is_large else 128
-        self.layers = nn.Sequential()
+        self.convs = nn.Sequential()
         channels, height, width = images.channels, images.height, images.width
         for filters, side, stride in (
             [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if is_large else [(16, 3, 1)]
         ):
-            self.layers.extend([nn.Conv2d(channels, filters, side, stride), nn.ReLU()])
+            self.convs.extend([nn.Conv2d(channels, filters, side, stride), nn.ReLU(inplace=True)])
             channels = filters
             height, width = ((extent - side) // stride + 1 for extent in (height, width))
-        self.layers.extend(
-            [nn.Flatten(), nn.Linear(channels * height * width, self.size), nn.ReLU()]
-        )
+        self.convs.append(nn.Flatten())
+        self.fc = nn.Linear(channels * height * width, self.size)
 
     def forward(self, images: Tensor) -> Tensor:
         """Maps [T, B, ...] to [T, B, size]."""
-        return self.layers(self._images(images)).unflatten(0, images.shape[:2])
+        maps = self._images.through(self.convs, images)
+        return self.fc(maps).relu_().unflatten(0, images.shape[:2])

@@ -1,6 +1,7 @@
 """Turns observations into the float tensors that the stock networks take."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,13 @@ from torch import Tensor, nn
 
 from torchbeast.envs.spaces import Leaf, choices_of
 
+# A CPU convolves this many at a time, so that their maps stay in its cache: 37 Atari stacks.
+_VALUES_IN_CACHE = 2**20
+
 
 def as_float(observation: Tensor, divisor: float) -> Tensor:
+    if observation.dtype is torch.float32 and divisor == 1:
+        return observation
     # Dividing integers gives floats, in one pass over the frames.
     return observation.float() if divisor == 1 else observation / divisor
 
@@ -46,7 +52,8 @@ class FlatInput(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         """Maps [T, B, ...] to float [T, B, size]."""
-        values = values.reshape(*values.shape[:2], self._num_values)
+        if values.dim() != 3:
+            values = values.reshape(*values.shape[:2], self._num_values)
         if self.offsets is None:
             return as_float(values, self._divisor)
         zeros = torch.zeros(*values.shape[:2], self.size, device=values.device)
@@ -65,9 +72,17 @@ class ImageInput:
         )
         self.side = min(self.height, self.width)
 
-    def __call__(self, observation: Tensor) -> Tensor:
-        """Maps [T, B, ...] to float [T * B, C, H, W]."""
+    def through(self, torso: Callable[[Tensor], Tensor], observation: Tensor) -> Tensor:
+        """Maps [T, B, ...] to [T * B, F], by a `torso` that takes float [N, C, H, W]."""
         images = observation.flatten(0, 1)
+        if not images.is_cpu or torch.compiler.is_compiling():
+            return torso(self._as_float(images))
+        count = min(len(images), -(-images.numel() // (_VALUES_IN_CACHE * torch.get_num_threads())))
+        if count <= 1:
+            return torso(self._as_float(images))
+        return torch.cat([torso(self._as_float(part)) for part in images.tensor_split(count)])
+
+    def _as_float(self, images: Tensor) -> Tensor:
         if self._channels_last:
             images = images.permute(0, 3, 1, 2)
         # Convolutions are faster in this memory order, and it is cheapest to reach in uint8.

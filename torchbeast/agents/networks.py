@@ -73,9 +73,12 @@ class SmallConv(ActorCritic):
         start_even(self.policy)
 
     def features(self, step: Step) -> Tensor:
+        maps = self._images.through(self._convolve, step.observation)
+        return self._activate(self.fc(maps)).unflatten(0, step.first.shape)
+
+    def _convolve(self, images: Tensor) -> Tensor:
         # Channels last is the order that the maps already have in memory.
-        maps = self.conv(self._images(step.observation)).permute(0, 2, 3, 1).flatten(1)
-        return self._activate(self.fc(self._activate(maps))).unflatten(0, step.first.shape)
+        return self._activate(self.conv(images).permute(0, 2, 3, 1).flatten(1))
 
     def _activate(self, hidden: Tensor) -> Tensor:
         if self._has_layer_norm:
@@ -105,14 +108,17 @@ class NatureCnn(ActorCritic):
         self.add_heads(num_features, lstm_size=num_features, lstm_layers=2)
 
     def features(self, step: Step) -> Tensor:
-        hidden = self._images(step.observation)
-        for conv in (self.conv1, self.conv2, self.conv3):
-            hidden = conv(hidden).relu_()
-        features = with_clipped_reward(_dense(self.fc, hidden, step), step)
+        maps = self._images.through(self._convolve, step.observation)
+        features = with_clipped_reward(_dense(self.fc, maps, step), step)
         leaves = zip(
             self.last_action, self._action_structure.flatten_up_to(step.last_action), strict=True
         )
         return torch.cat([features, *(flatten(leaf) for flatten, leaf in leaves)], -1)
+
+    def _convolve(self, hidden: Tensor) -> Tensor:
+        for conv in (self.conv1, self.conv2, self.conv3):
+            hidden = conv(hidden).relu_()
+        return hidden.flatten(1)
 
 
 class ImpalaResNet(ActorCritic):
@@ -136,17 +142,20 @@ class ImpalaResNet(ActorCritic):
         self.add_heads(256 + 1, lstm_size=256)
 
     def features(self, step: Step) -> Tensor:
-        hidden = self._images(step.observation)
+        maps = self._images.through(self._convolve, step.observation)
+        return with_clipped_reward(_dense(self.fc, maps, step), step)
+
+    def _convolve(self, hidden: Tensor) -> Tensor:
         for halve, *branches in zip(self.feat_convs, self.resnet1, self.resnet2, strict=True):
             hidden = halve(hidden)
             for branch in branches:
                 hidden = hidden + branch(hidden)
-        return with_clipped_reward(_dense(self.fc, hidden.relu(), step), step)
+        return hidden.relu().flatten(1)
 
 
 def _dense(layer: nn.Linear, maps: Tensor, step: Step) -> Tensor:
-    """Maps feature maps [T * B, C, H, W] to [T, B, F]."""
-    return layer(maps.flatten(1)).relu_().unflatten(0, step.first.shape)
+    """Maps feature maps [T * B, N] to [T, B, F]."""
+    return layer(maps).relu_().unflatten(0, step.first.shape)
 
 
 def _halving_conv(inputs: int, outputs: int) -> nn.Module:

@@ -55,8 +55,7 @@ def run(settings: Mapping[str, Any]) -> None:
         return
     from torchbeast.training import train  # Only now: --help should not wait for it.
 
-    result = train(**settings)
-    if result.metrics.get("step", 0) < result.agent.config.total_steps:
+    if train(**settings).needs_resume:
         sys.exit(REQUEUE_STATUS)
 
 

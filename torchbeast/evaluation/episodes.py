@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchbeast._core import RolloutSummary
+from torchbeast.acting.devices import Devices
 from torchbeast.acting.fleet import Fleet
 from torchbeast.acting.offers import Offer
 from torchbeast.acting.schedules import TurnTakingActor
@@ -69,9 +70,9 @@ def play(
                 # On the instance, it also serves an `act` of the agent's own. A hook would miss
                 # one that calls `self.forward`.
                 parts.callback(setattr, agent, "forward", agent.forward)
-                agent.forward = functools.partial(_greedily, agent.forward)  # type: ignore[method-assign]
+                agent.forward = functools.partial(greedily, agent.forward)  # type: ignore[method-assign]
             in_lockstep = config.model_copy(update={"deterministic": True})
-            actor = TurnTakingActor(agent, fleet, in_lockstep, share, exam.device)
+            actor = TurnTakingActor(agent, fleet, in_lockstep, share, Devices(exam.device))
             parts.callback(actor.close)
             actor.publish(0)
             if not _fill(sheet, actor, fleet, hear):
@@ -156,6 +157,6 @@ class _Greedy:
         return getattr(self._policy, name)
 
 
-def _greedily(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+def greedily(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     output, state = forward(*arguments, **options)
     return output._replace(policy=_Greedy(output.policy)), state

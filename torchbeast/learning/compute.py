@@ -15,9 +15,16 @@ _KEPT_BYTES = 2**30
 # Past this, torch's threads make up for the cost of its calls.
 _MAX_KERNEL_ELEMENTS = 2**19
 
+HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+
 
 def suits_kernels(tensor: torch.Tensor) -> bool:
-    """Whether the kernels of src/cc/kernels can take `tensor`. No tracer can follow them."""
+    """Whether the kernels of src/cc/kernels should take `tensor`."""
+    return is_plain_cpu_float(tensor) and tensor.numel() <= _MAX_KERNEL_ELEMENTS
+
+
+def is_plain_cpu_float(tensor: torch.Tensor) -> bool:
+    """And no tracer is at work, which could not follow our shortcuts."""
     return (
         not torch.compiler.is_compiling()
         and not torch._C._is_tracing()
@@ -25,7 +32,6 @@ def suits_kernels(tensor: torch.Tensor) -> bool:
         and type(tensor) is torch.Tensor
         and tensor.is_cpu
         and tensor.dtype is torch.float32
-        and tensor.numel() <= _MAX_KERNEL_ELEMENTS
     )
 
 

@@ -17,6 +17,9 @@ def fused_impala_loss(
     logits: Tensor, value: Tensor, rollout: "Rollout", config: Config, reward: Tensor
 ) -> tuple[Tensor, dict[str, float]]:
     """`logits` is [T + 1, B, A], `value` [T + 1, B] and `reward` [T, B]."""
+    if config.shard:
+        # Either may be a view of a parameter, whose storage could not be freed once NumPy saw it.
+        logits, value = logits.clone(), value.clone()
     gradients = logits.new_empty(logits.shape), value.new_empty(value.shape)
     per_step = rollout.action, rollout.log_prob, reward, rollout.terminated, rollout.valid
     terms = _core.write_impala_gradients(

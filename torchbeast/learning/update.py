@@ -66,8 +66,7 @@ class Updater:
             "grad_norm": grad_norm,
             "learning_rate": learning_rate,
         }
-        with torch.no_grad():
-            return {name: float(value) for name, value in metrics.items()}, is_applied
+        return _as_floats(metrics), is_applied
 
     def state_dict(self) -> dict[str, Any]:
         """The same from any strategy. Unless that one `is_replicated`, all ranks must call it."""
@@ -96,6 +95,15 @@ class Updater:
         except Exception as error:
             error.add_note("This was raised in the learner, by the agent's loss.")
             raise
+
+
+@torch.no_grad()
+def _as_floats(metrics: dict[str, Any]) -> dict[str, float]:
+    """In one transfer, if they are on a GPU."""
+    far = {k: v for k, v in metrics.items() if isinstance(v, torch.Tensor) and not v.is_cpu}
+    values = torch.stack([v.reshape(()).double() for v in far.values()]).tolist() if far else []
+    near = metrics | dict(zip(far, values, strict=True))
+    return {name: float(value) for name, value in near.items()}
 
 
 def _make_strategy(

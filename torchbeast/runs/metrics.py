@@ -14,6 +14,8 @@ from torchbeast._core import RolloutSummary
 from torchbeast.envs.tasks import Tasks
 from torchbeast.errors import UsageError
 from torchbeast.journal import News
+from torchbeast.learning.timing import Times
+from torchbeast.runs.bottleneck import INFERENCE_COLUMN, LEARNING_COLUMN
 from torchbeast.runs.task_scores import TaskScores
 
 # More would pass the 131,072 characters at which Python's csv module refuses a cell.
@@ -43,6 +45,9 @@ class _Report:
     env_faults: int = 0
     server_faults: int = 0
     servers_up: int = 0
+    timed_seconds: float = 0.0
+    learning_seconds: float = 0.0
+    inference_seconds: float = 0.0
     updates: int = 0  # This and the next are since the start of the run.
     skipped_updates: int = 0
     values: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # A sum and a count.
@@ -80,6 +85,11 @@ class Metrics:
         report.dropped_columns += summary.dropped_columns
         self.rollouts += 1
         self.unsettled_steps += summary.valid_steps
+
+    def add_times(self, times: Times) -> None:
+        self._report.timed_seconds += times.wall
+        self._report.learning_seconds += times.learning
+        self._report.inference_seconds += times.inference
 
     def add_news(self, news: News) -> None:
         self._report.env_faults += news.env_faults
@@ -158,6 +168,8 @@ class Metrics:
             "max_policy_lag": max(report.max_lag for report in reports),
             **{name: getattr(self, name) for name in _TALLIES},
             "servers_up": total("servers_up"),
+            LEARNING_COLUMN: _ratio(total("learning_seconds"), total("timed_seconds")),
+            INFERENCE_COLUMN: _ratio(total("inference_seconds"), total("timed_seconds")),
             **_merge_values(reports),
         }
 

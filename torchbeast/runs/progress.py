@@ -5,14 +5,16 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from rich import progress
-from rich.console import Console
+from rich.console import Console, RenderableType
+from rich.text import Text
 
 from torchbeast.journal import LOG_FORMAT
+from torchbeast.runs.bottleneck import ADVICE, Bottleneck
 
 _LINE_SECONDS = 5.0
 _BAR_SECONDS = 0.5
@@ -35,6 +37,7 @@ class Progress:
             handler.setFormatter(_FORMAT)
             self._logger.addHandler(handler)
         self._last_line = (time.monotonic(), step)
+        self._bottleneck = Bottleneck(time.time())
 
     def say(self, message: str, level: int = logging.INFO) -> None:
         self._logger.log(level, "%s", message, stacklevel=3)
@@ -44,9 +47,10 @@ class Progress:
             )
 
     def show(self, row: Mapping[str, Any]) -> None:
-        step, score = row["step"], row["mean_return_100"]
+        step = row["step"]
+        self._bottleneck.add(row)
         if self._bar:
-            self._bar.update(self._task, completed=step, description=f"return {score:.1f}")
+            self._bar.update(self._task, completed=step, description="\n".join(self._status(row)))
         then, step_then = self._last_line
         if (seconds := time.monotonic() - then) >= _LINE_SECONDS:
             self._logger.info("%s", self._line(row, (step - step_then) / seconds))
@@ -55,10 +59,8 @@ class Progress:
     def _line(self, row: Mapping[str, Any], rate: float) -> str:
         start = f"{row['step']} @ {rate:.1f} SPS."
         if self._status_line == "short":
-            return (
-                f"Step {start} {min(1, row['step'] / self._total_steps):.0%} done. "
-                f"Return {row['mean_return_100']:.1f}. Policy lag {row['mean_policy_lag']:.1f}."
-            )
+            done = min(1, row["step"] / self._total_steps)
+            return f"Step {start} {done:.0%} done. {' '.join(self._status(row))}"
         numbers = {name: value for name, value in row.items() if isinstance(value, float)}
         stats = ", ".join(f"{k} = {v:.5g}" for k, v in numbers.items() if not k.startswith("_"))
         if self._status_line == "monobeast":
@@ -66,6 +68,14 @@ class Progress:
         # Nothing queues for inference: each batch takes every group that is ready.
         queues = f"Inference batcher size: 0. Learner queue size: {row['learner_queue_size']}."
         return f"Step {start} {queues} Other stats: ({stats})"
+
+    def _status(self, row: Mapping[str, Any]) -> tuple[str, str]:
+        score, stage = row["mean_return_100"], self._bottleneck.stage
+        return (
+            ("No episode has ended." if math.isnan(score) else f"Return {score:.1f}.")
+            + f" Policy lag {row['mean_policy_lag']:.1f}. Servers up: {row['servers_up']}.",
+            f"Bottleneck: {stage} ({ADVICE[stage]}).",
+        )
 
     def end_bar(self) -> None:
         if self._bar:
@@ -93,13 +103,18 @@ class _RateColumn(progress.ProgressColumn):
         return f"{task.finished_speed or task.speed or 0:,.0f} steps/s"
 
 
+class _BarWithStatus(progress.Progress):
+    def get_renderables(self) -> Iterable[RenderableType]:
+        yield from super().get_renderables()
+        yield from (Text(task.description) for task in self.tasks if task.description)
+
+
 def _make_bar() -> progress.Progress:
-    return progress.Progress(
+    return _BarWithStatus(
         progress.BarColumn(bar_width=None),
         progress.TaskProgressColumn(),
         "{task.completed:,.0f} steps",
         _RateColumn(),
-        "{task.description}",
         progress.TimeRemainingColumn(elapsed_when_finished=True),
         console=Console(stderr=True),
         refresh_per_second=1 / _BAR_SECONDS,

@@ -17,6 +17,7 @@ from torchbeast.config import Config
 from torchbeast.errors import SaveError, UsageError
 from torchbeast.journal import MAX_MESSAGES, Journal, Message
 from torchbeast.learning.minibatches import minibatches
+from torchbeast.learning.timing import Times, span
 from torchbeast.learning.update import Updater
 from torchbeast.runs.consensus import ROW_SECONDS, Consensus
 from torchbeast.runs.metrics import Metrics
@@ -94,7 +95,8 @@ class Run:
         """One of several must go on to the next sync, where the others hear of its signal."""
         return self._learners.size == 1 and self._consensus.wants_to_stop
 
-    def take_in(self, rollout: Rollout, summary: RolloutSummary) -> None:
+    def take_in(self, rollout: Rollout, summary: RolloutSummary, times: Times) -> None:
+        self.metrics.add_times(times)
         self.metrics.add_rollout(summary, rollout.env_id)
         self._owes_sync = True
         if self.trace:
@@ -116,7 +118,8 @@ class Run:
         return {name: statistics.mean(s[name] for s in steps if name in s) for name in names}
 
     def _step(self, rollout: Rollout) -> dict[str, float]:
-        values, is_applied = self._updater.update(rollout)
+        with span("learning"):
+            values, is_applied = self._updater.update(rollout)
         self._owes_sync = False
         if is_applied:
             self.metrics.add_values(values)

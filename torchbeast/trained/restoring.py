@@ -13,7 +13,7 @@ from torchbeast.acting.offers import Offer
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.building import build_agent
 from torchbeast.config import Config
-from torchbeast.evaluation.episodes import _greedily
+from torchbeast.evaluation.episodes import greedily
 from torchbeast.runs.checkpoints import restore_weights
 
 _ATARI_SIDE = 84
@@ -43,5 +43,5 @@ def restore_agent(
         agent = build_agent(make, offer.observation_space, offer.action_space, config)
     restore_weights(agent, saved, path, config)
     if greedy:
-        agent.forward = functools.partial(_greedily, agent.forward)  # type: ignore[method-assign]
+        agent.forward = functools.partial(greedily, agent.forward)  # type: ignore[method-assign]
     return agent.eval().requires_grad_(False)

@@ -1,10 +1,8 @@
 // These keep the GIL: handing it over would take longer than they do.
-#include <pybind11/numpy.h>
-
 #include <cstdint>
 #include <initializer_list>
-#include <vector>
 
+#include "bindings/arrays.h"
 #include "bindings/bindings.h"
 #include "kernels/kernels.h"
 
@@ -12,17 +10,6 @@ namespace py = pybind11;
 
 namespace torchbeast {
 namespace {
-
-template <typename T>
-using Array = py::array_t<T, py::array::c_style>;
-using Floats = Array<float>;
-using Shape = std::vector<py::ssize_t>;
-
-Shape shape_of(const py::array& array) { return {array.shape(), array.shape() + array.ndim()}; }
-
-void require(bool holds) {
-  if (!holds) throw py::value_error("the arrays do not have the shapes that this kernel takes");
-}
 
 void write_tanh(const Floats& values, Floats& result) {
   require(values.size() == result.size());

@@ -6,12 +6,7 @@
 #include <stdexcept>
 #include <vector>
 
-// One build runs on any processor, with the widest vectors that it has.
-#if defined(__x86_64__) && defined(__GLIBC__)
-#define WIDEST_VECTORS __attribute__((target_clones("avx512f", "avx2", "default")))
-#else
-#define WIDEST_VECTORS
-#endif
+#include "kernels/vectors.h"
 
 namespace torchbeast {
 namespace {

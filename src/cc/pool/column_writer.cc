@@ -24,12 +24,12 @@ void ColumnWriter::begin_row(const Arrival& arrival, const BatchArrays& batch, s
   char* target = row(row_);
   for (size_t leaf = 0; leaf < layout.observation.size(); ++leaf) {
     const auto [offset, size] = layout.observation[leaf];
-    std::memcpy(target + offset, arrival.observation[leaf] + (arrival.position * size), size);
+    copy_leaf(target + offset, arrival.observation[leaf] + (arrival.position * size), size);
   }
   for (size_t leaf = 0; leaf < layout.action.size(); ++leaf) {
     const auto [offset, size] = layout.last_action[leaf];
     if (valid) {
-      std::memcpy(target + offset, last_row() + layout.action[leaf].offset, size);
+      copy_leaf(target + offset, last_row() + layout.action[leaf].offset, size);
     } else {
       std::memset(target + offset, 0, size);
     }

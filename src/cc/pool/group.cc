@@ -1,7 +1,6 @@
 #include "pool/group.h"
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
 namespace torchbeast {
@@ -130,7 +129,7 @@ void Group::send_actions() {
   char* array = actions_.data();
   for (const auto [offset, value_size] : layout_.action) {
     for (size_t env = 0; env < size(); ++env) {
-      std::memcpy(array + (env * value_size), writers_[env]->last_row() + offset, value_size);
+      copy_leaf(array + (env * value_size), writers_[env]->last_row() + offset, value_size);
     }
     array += padded(size() * value_size);
   }

@@ -64,10 +64,12 @@ std::optional<RolloutSummary> RolloutStore::take(const RolloutArrays& arrays, in
                                                  std::chrono::duration<double> timeout) {
   check(arrays);
   std::unique_lock lock(mutex_);
-  const bool ready = changed_.wait_for(lock, timeout, [&] {
+  const auto is_ready = [&] {
     drop_older_than(min_version);
     return closed_ || finished_.size() >= batch_size_;
-  });
+  };
+  // A wait of no time would still sleep for the kernel's timer slack.
+  const bool ready = timeout.count() > 0 ? changed_.wait_for(lock, timeout, is_ready) : is_ready();
   if (!ready || closed_) return std::nullopt;
   const auto end = finished_.begin() + static_cast<std::ptrdiff_t>(batch_size_);
   Columns columns(std::make_move_iterator(finished_.begin()), std::make_move_iterator(end));

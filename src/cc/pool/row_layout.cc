@@ -1,7 +1,6 @@
 #include "pool/row_layout.h"
 
 #include <cstdint>
-#include <cstring>
 #include <initializer_list>
 #include <stdexcept>
 #include <string>
@@ -49,14 +48,14 @@ RowLayout::RowLayout(const LeafSizes& sizes) {
 void unpack(const Fields& fields, const char* record, const MutableBytes* arrays, size_t index) {
   for (size_t leaf = 0; leaf < fields.size(); ++leaf) {
     const auto [offset, size] = fields[leaf];
-    std::memcpy(arrays[leaf].data + (index * size), record + offset, size);
+    copy_leaf(arrays[leaf].data + (index * size), record + offset, size);
   }
 }
 
 void pack(const Fields& fields, char* record, const MutableBytes* arrays, size_t index) {
   for (size_t leaf = 0; leaf < fields.size(); ++leaf) {
     const auto [offset, size] = fields[leaf];
-    std::memcpy(record + offset, arrays[leaf].data + (index * size), size);
+    copy_leaf(record + offset, arrays[leaf].data + (index * size), size);
   }
 }
 

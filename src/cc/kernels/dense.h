@@ -1,0 +1,33 @@
+// A small dense layer and its tanh, in one pass over rows that stay in the cache.
+// Its tiles are sized for AVX-512. Elsewhere it is right, but slower than torch.
+#pragma once
+
+#include <cstddef>
+
+namespace torchbeast {
+
+// A layer's outputs must be a multiple of this, and so must inputs that need a gradient.
+constexpr size_t kDenseWidth = 64;
+
+struct Dense {
+  size_t rows = 0;
+  size_t inputs = 0;
+  size_t outputs = 0;
+  const float* input = nullptr;   // [rows, inputs]
+  const float* weight = nullptr;  // [outputs, inputs]
+};
+
+// `result` is [rows, outputs].
+void dense_tanh(const Dense& layer, const float* bias, float* result);
+
+struct DenseGradients {
+  float* input = nullptr;  // May stay null.
+  float* weight = nullptr;
+  float* bias = nullptr;
+};
+
+// From the `result` of dense_tanh and the `gradient` of that.
+void dense_tanh_gradients(const Dense& layer, const float* result, const float* gradient,
+                          const DenseGradients& out);
+
+}  // namespace torchbeast

@@ -1,0 +1,165 @@
+"""Each faster way to compute against the plain one."""
+
+import copy
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from support import envs
+from support.checks import take
+from torch import nn
+
+import torchbeast
+from torchbeast.agents import inputs, networks, tanh_layers
+from torchbeast.learning import optimizers
+from torchbeast.learning.wide_layers import on_onednn
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+
+
+def derivatives(function, x, layer):
+    """The result, its gradients, and the gradients of theirs."""
+    leaves = [leaf for leaf in (x, *layer.parameters()) if leaf.requires_grad]
+    y = function(x)
+    first = torch.autograd.grad(y.sin().sum(), leaves, retain_graph=True)
+    again = torch.autograd.grad(y.sin().sum(), leaves, create_graph=True)
+    return y, first, torch.autograd.grad(sum(part.square().sum() for part in again), leaves)
+
+
+def assert_near(ours, plain):
+    ours, plain = (torch.utils._pytree.tree_leaves(nest) for nest in (ours, plain))
+    for a, b in zip(ours, plain, strict=True):
+        torch.testing.assert_close(a.double(), b.double(), rtol=0, atol=1e-4 * b.abs().max().item())
+
+
+@pytest.mark.parametrize("rows", [(1, 1), (3, 7), (33, 64)])
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 64), (5, 128), (64, 64), (128, 64)])
+def test_the_dense_kernel(rows, inputs, outputs, monkeypatch):
+    monkeypatch.setattr(tanh_layers, "HAS_AVX512", True)
+    torch.manual_seed(0)
+    layer = nn.Linear(inputs, outputs)
+    exact = copy.deepcopy(layer).double()
+    x = torch.randn(inputs, *rows).permute(1, 2, 0).requires_grad_(inputs >= 64)
+    ours = derivatives(lambda x: tanh_layers.tanh_layer(layer, x), x, layer)
+    assert "DenseTanh" in ours[0].grad_fn.name()
+    assert_near(ours, derivatives(lambda x: exact(x.double()).tanh(), x, exact))
+    with torch.inference_mode():
+        assert tanh_layers.tanh_layer(layer, x).equal(ours[0])
+
+
+def test_a_hooked_layer_is_still_called():
+    layer = nn.Linear(4, 64)
+    layer.register_forward_hook(lambda _layer, _x, y: y * 0)
+    assert not tanh_layers.tanh_layer(layer, torch.ones(2, 4)).any()
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_wide_layer_on_onednn(bias):
+    torch.manual_seed(0)
+    layer = nn.Linear(300, 200, bias)
+    x = torch.randn(9, 300, 5).transpose(1, 2).requires_grad_()
+    with on_onednn(layer):
+        assert "_Linear" in layer(x).grad_fn.name()
+        ours = derivatives(lambda x: layer(x).mul_(2), x, layer)
+    assert type(layer) is nn.Linear
+    assert_near(ours, derivatives(lambda x: layer(x) * 2, x, layer))
+
+
+@pytest.mark.parametrize(
+    "network", [networks.SmallConv, networks.NatureCnn, networks.ImpalaResNet, networks.Mlp]
+)
+def test_images_are_convolved_in_parts_as_if_whole(network, monkeypatch):
+    torch.manual_seed(0)
+    space, zeros = spaces.Box(0, 255, (2, 36, 36), np.uint8), torch.zeros(3, 5)
+    agent = network(space, spaces.Discrete(3), torchbeast.Config())
+    frames = torch.randint(256, (3, 5, *space.shape), dtype=torch.uint8)
+    step, sizes, results = torchbeast.Step(frames, zeros.long(), zeros, zeros.bool(), {}), [], []
+    first = next(layer for layer in agent.modules() if isinstance(layer, nn.Conv2d))
+    first.register_forward_pre_hook(lambda _, x: sizes.append(len(x[0])))
+    for limit in (frames.numel(), 1):
+        monkeypatch.setattr(inputs, "_VALUES_IN_CACHE", limit)
+        value = agent(step, ())[0].value
+        results.append((value, torch.autograd.grad(value.square().sum(), first.weight)))
+    assert sizes == [15] + [1] * 15
+    assert_near(*results)
+
+
+@pytest.mark.parametrize("name", ["Adam", "RMSprop"])
+def test_our_optimisers_are_torchs(name):
+    states = []
+    for home in (optimizers, torch.optim):
+        weight = nn.Parameter(torch.arange(5.0))
+        optimizer = getattr(home, name)([weight], 0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            weight.sin().sum().backward()
+            optimizer.step()
+        states.append((weight, optimizer.state_dict()["state"]))
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_a_stock_run_never_imports_torchs_compiler():
+    script = """import sys, torchbeast
+for steps in (2000, 4000): torchbeast.train("CartPole-v1", total_steps=steps, xpid="run")
+sys.exit("torch._dynamo" in sys.modules)"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+@pytest.mark.parametrize(
+    ("settings", "tolerance"),
+    [
+        ({"precision": "bfloat16"}, 0.03),
+        ({"acting_device": "CPU", "cuda_streams": True}, 1e-5),
+        *(
+            pytest.param(settings | {"disable_cuda": False}, 0.03, marks=needs_gpu)
+            for settings in (
+                {"acting_device": "cpu"},
+                {"cuda_streams": True},
+                {"precision": "bfloat16", "compile": True, "cuda_streams": True},
+            )
+        ),
+    ],
+    ids=str,
+)
+def test_acting_and_learning_agree_with_the_plain_agent(make_learner, settings, tolerance):
+    with make_learner(envs.Counter, use_lstm=True, learning_rate=0, **settings) as learner:
+        rollout = take(learner, 3)[-1]
+        loss = learner.update(rollout)["total_loss"]
+    output, _ = learner.agent(rollout.steps, rollout.state)
+    plain = output.policy.logits[:-1].gather(-1, rollout.action[..., None])[..., 0]
+    torch.testing.assert_close(rollout.log_prob, plain, atol=tolerance, rtol=0)
+    assert loss == pytest.approx(learner.agent.loss(rollout)[0].item(), rel=tolerance)
+
+
+def test_bfloat16_spares_the_heads_and_ends_with_the_run(make_learner):
+    with make_learner(envs.Counter, precision="bfloat16") as learner:
+        agent, rollout, seen = learner.agent, take(learner, 1)[0], []
+        for layer in (agent.encoder.layers[0], agent.baseline):
+            layer.register_forward_hook(lambda _layer, _x, y: seen.append(y.dtype))
+        learner.update(rollout)
+    agent.loss(rollout)
+    assert seen == [torch.bfloat16, torch.float32, torch.float32, torch.float32]
+
+
+def test_an_absent_acting_device_is_named(make_learner):
+    with pytest.raises(torchbeast.UsageError, match="--acting_device cuda:99 is not on this host"):
+        make_learner(envs.Counter, acting_device="cuda:99")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_compiled_run_resumes_without_the_compiler(make_learner):
+    with make_learner(envs.Counter, compile=True, xpid="run") as compiled:
+        for rollout in take(compiled, 3):
+            compiled.update(rollout)
+        output, _ = compiled.agent(rollout.steps, rollout.state)
+        assert "Compiled" in str(output.value.grad_fn) + str(output.value.grad_fn.next_functions)
+    with make_learner(envs.Counter, compile=False, xpid="run") as plain:
+        torch.testing.assert_close(plain.agent.state_dict(), compiled.agent.state_dict())
+        logits = plain.agent(rollout.steps, rollout.state)[0].policy.logits
+    torch.testing.assert_close(logits, output.policy.logits)

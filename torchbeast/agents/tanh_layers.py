@@ -1,0 +1,89 @@
+"""A dense layer and its tanh on the CPU, which are most of what a small network costs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from torchbeast import _core
+from torchbeast.learning.compute import HAS_AVX512, suits_kernels
+
+# Up to here the weights stay in a core's own cache.
+_MAX_KERNEL_WEIGHTS = 2**14
+
+
+def tanh_layer(layer: nn.Module, x: Tensor) -> Tensor:
+    """`layer(x).tanh()`, for `x` [..., inputs]."""
+    if not (HAS_AVX512 and suits_kernels(x) and _suits_dense_kernel(layer, x)):
+        return fast_tanh_(layer(x))
+    arguments: Any = x, layer.weight, layer.bias
+    return _DenseTanh.apply(*arguments) if torch.is_grad_enabled() else _dense_tanh(*arguments)
+
+
+def fast_tanh_(x: Tensor) -> Tensor:
+    """May overwrite `x`. On AMD processors torch's own tanh costs more than the layer before."""
+    if not suits_kernels(x):
+        return x.tanh()
+    if x.requires_grad:
+        return _Tanh.apply(x)
+    x = x.contiguous()
+    _core.write_tanh(values := x.numpy(), values)
+    return x
+
+
+def _suits_dense_kernel(layer: nn.Module, x: Tensor) -> bool:
+    # A layer that a user has replaced or hooked must really be called.
+    if type(layer) is not nn.Linear or layer._forward_hooks or layer._forward_pre_hooks:
+        return False
+    # Once NumPy has seen the weights, sharding can no longer free them.
+    if getattr(layer, "_is_fsdp_managed_module", False):
+        return False
+    inputs, outputs = layer.in_features, layer.out_features
+    return (
+        inputs * outputs <= _MAX_KERNEL_WEIGHTS
+        and outputs % _core.DENSE_WIDTH == 0
+        and (inputs % _core.DENSE_WIDTH == 0 or not x.requires_grad)
+        and layer.bias is not None
+        and not (layer._backward_hooks or torch.is_autocast_enabled("cpu"))
+    )
+
+
+def _dense_tanh(*tensors: Tensor) -> Tensor:
+    return torch.from_numpy(_core.dense_tanh(*[tensor.numpy(force=True) for tensor in tensors]))
+
+
+class _DenseTanh(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        y = _dense_tanh(x, weight, bias)
+        context.save_for_backward(x, weight, y)
+        return y
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
+        x, weight, y = context.saved_tensors
+        if torch.is_grad_enabled() or not suits_kernels(gradient):
+            before = torch.ops.aten.tanh_backward(gradient, y)
+            rows = before.reshape(-1, len(weight))
+            of_weight = rows.T @ x.reshape(len(rows), -1)
+            return functional.linear(before, weight.T), of_weight, rows.sum(0)
+        needs_x = context.needs_input_grad[0]
+        arrays = [tensor.numpy(force=True) for tensor in (x, weight, y, gradient)]
+        of_x, of_weight, of_bias = map(
+            torch.from_numpy, _core.dense_tanh_gradients(*arrays, needs_input=needs_x)
+        )
+        return of_x if needs_x else None, of_weight, of_bias
+
+
+class _Tanh(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor) -> Tensor:
+        y = x.new_empty(x.shape)
+        _core.write_tanh(x.numpy(), y.numpy())
+        context.save_for_backward(y)
+        return y
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        return torch.ops.aten.tanh_backward(gradient, *context.saved_tensors)
