@@ -28,9 +28,8 @@ class Workload:
             "unroll_length": self.unroll_length,
             "batch_size": self.batch_size,
             "disable_cuda": True,
-            # The workload's network and loss, in place of the preset's.
+            # The workload's network and batch, in place of the preset's.
             "agent_kwargs": {"layer_norm": False} if self.network == "conv" else {},
-            "loss": "impala",
             "minibatches": 1,
         }
 

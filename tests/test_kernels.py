@@ -67,18 +67,21 @@ class Table(torchbeast.Agent):
         return torchbeast.Output(policy, self.value.clone()), state
 
 
+@pytest.mark.parametrize("loss", ["impala", "appo"])
 @given(
     st.integers(0, 999), st.integers(1, 9), st.integers(1, 4), st.integers(1, 5), st.floats(0, 1)
 )
-def test_the_fused_loss_has_the_plain_terms_and_gradients(seed, length, width, choices, lambda_):
+def test_the_fused_loss_has_the_plain_terms_and_gradients(
+    loss, seed, length, width, choices, lambda_
+):
     torch.manual_seed(seed)
-    config = torchbeast.Config(trace_lambda=lambda_, entropy_cost=0.3, reward_scale=2)
+    config = torchbeast.Config(loss=loss, trace_lambda=lambda_, entropy_cost=0.3, reward_scale=2)
     agent = Table(config, length, width, choices)
     rows, steps = torch.randn(length + 1, width), torch.rand(3, length, width)
     rollout = torchbeast.Rollout(
         steps=torchbeast.Step((), (), rows, rows > 0, {}),
         action=agent(None, ())[0].policy.sample()[:-1],
-        log_prob=steps[0].log(),
+        log_prob=2 * steps[0].log(),
         terminated=steps[1] < 0.2,
         valid=steps[2] < 0.8,
         **dict.fromkeys(["extras", "policy_version", "state", "env_id"], ()),

@@ -56,9 +56,9 @@ def test_a_trace_has_acting_learning_and_waiting(make_learner, tmp_path, monkeyp
 @pytest.mark.parametrize(
     ("cores", "settings", "sizes"),
     [
-        (2, {"env": "CartPole-v1"}, (128, 1, 1)),
-        (2, {"env": "CartPole-v1", "batch_size": 64, "vector_env": "off"}, (256, None, 1)),
-        (16, {"env": "CartPole-v1", "batch_size": 8}, (128, 1, 2)),
+        (2, {"env": "CartPole-v1"}, (256, 1, 1)),
+        (2, {"env": "CartPole-v1", "batch_size": 64, "vector_env": "off"}, (512, None, 1)),
+        (16, {"env": "CartPole-v1", "batch_size": 8}, (256, 1, 2)),
         (16, {"env": "ALE/Pong-v5"}, (128, None, 2)),
         (256, {"env": "ALE/Pong-v5"}, (256, None, 2)),
         (16, {"env": "ALE/Pong-v5", "deterministic": True}, (64, None, 2)),

@@ -1,10 +1,12 @@
 """Finds and calls the code that users name as `module:name`."""
 
+import contextlib
 import functools
+import gc
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,6 +15,18 @@ from torchbeast.errors import UsageError, did_you_mean
 
 # Packages whose name on PyPI is not the name that they are imported by.
 _PYPI_NAMES = {"ale_py": "ale-py", "cv2": "opencv-python", "PIL": "pillow", "yaml": "pyyaml"}
+
+
+@contextlib.contextmanager
+def without_gc() -> Iterator[None]:
+    """For large imports, of whose time the collector would take a seventh, to find nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def lazy_exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
@@ -25,7 +39,8 @@ def lazy_exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]
         if name not in homes:
             raise AttributeError(f"this module of {package} has no attribute {name!r}")
         home, _, own_name = homes[name].partition(":")
-        module = importlib.import_module(f"{package}.{home}")
+        with without_gc():
+            module = importlib.import_module(f"{package}.{home}")
         return module if hasattr(module, "__path__") else getattr(module, own_name or name)
 
     return load

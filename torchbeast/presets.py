@@ -23,9 +23,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     # Config's own defaults: a starting point, tuned to no env.
     "default": {},
     # Tuned on CartPole. Its values reach 100; unscaled, fitting them saturates the shared tanh
-    # layers and the policy stalls or collapses.
+    # layers and the policy stalls or collapses. So does IMPALA's loss at this policy lag.
     "classic": {
-        "num_actors": 128,
+        "loss": "appo",
+        "trace_lambda": 0.9,
+        "num_actors": 256,
         "num_servers": 1,
         "total_steps": 1_500_000,
         "reward_scale": 0.05,

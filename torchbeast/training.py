@@ -16,6 +16,7 @@ from torchbeast.config_file import with_file
 from torchbeast.envs.factory import EnvSource
 from torchbeast.envs.options import encode_options
 from torchbeast.errors import UsageError
+from torchbeast.importing import without_gc
 from torchbeast.launching import count_learners_to_start, train_on_several
 from torchbeast.learners.placement import find_place
 from torchbeast.runs.directory import with_old_savedir
@@ -88,7 +89,8 @@ class Learner:
             fleet = Fleet(plan.fleet_config, plan.share, plan.factory, plan.resumes)
             parts.callback(fleet.close)
             # This imports torch, which takes seconds that the servers use to build their envs.
-            from torchbeast.wiring import wire
+            with without_gc():
+                from torchbeast.wiring import wire
 
             self.agent, self._actor, self._run = wire(
                 plan, agent, meeting, fleet, signals, started_at, parts

@@ -14,8 +14,10 @@ from torchbeast.agents.normalization import Normalizers
 from torchbeast.config import Config
 from torchbeast.learning import optimizers
 from torchbeast.learning.compute import suits_kernels
-from torchbeast.learning.fused_loss import fused_impala_loss
+from torchbeast.learning.fused_loss import fused_loss
 from torchbeast.learning.losses import appo_loss, clip_and_scale, impala_loss
+
+_LOSSES = {"impala": impala_loss, "appo": appo_loss}
 
 
 class Agent(nn.Module):
@@ -62,8 +64,7 @@ class Agent(nn.Module):
     def loss(self, rollout: Rollout) -> tuple[Tensor, Mapping[str, Tensor | float]]:
         """Returns a scalar to minimise and metrics to log. May run many times on one rollout."""
         output, _ = self(rollout.steps, rollout.state)
-        loss = appo_loss if self.config.loss == "appo" else impala_loss
-        return loss(output, rollout, self.config, self.reward(rollout))
+        return _LOSSES[self.config.loss](output, rollout, self.config, self.reward(rollout))
 
     def reward(self, rollout: Rollout) -> Tensor:
         """[T, B]: what the loss learns from. By default the env's, clipped, scaled, normalised."""
@@ -87,7 +88,7 @@ class Agent(nn.Module):
 
     def _loss_to_minimise(self, rollout: Rollout) -> tuple[Tensor, Mapping[str, Tensor | float]]:
         """`loss`, for a caller that needs no more than the first derivative of the scalar."""
-        if self.config.loss != "impala" or getattr(self.loss, "__func__", None) is not Agent.loss:
+        if getattr(self.loss, "__func__", None) is not Agent.loss:
             return self.loss(rollout)
         output, _ = self(rollout.steps, rollout.state)
         logits, value = logits_for_kernels(output.policy), output.value
@@ -100,8 +101,8 @@ class Agent(nn.Module):
             and logits.shape[:-1] == value.shape == rollout.steps.first.shape
             and reward.shape == rollout.valid.shape
         ):
-            return fused_impala_loss(logits, value, rollout, self.config, reward)
-        return impala_loss(output, rollout, self.config, reward)
+            return fused_loss(logits, value, rollout, self.config, reward)
+        return _LOSSES[self.config.loss](output, rollout, self.config, reward)
 
 
 def take_in(agent: Agent, rollout: Rollout) -> None:

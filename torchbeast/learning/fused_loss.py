@@ -1,4 +1,4 @@
-"""`impala_loss` and its gradient in one C++ pass, for a categorical policy on the CPU."""
+"""A stock loss and its gradient in one C++ pass, for a categorical policy on the CPU."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from torchbeast.agents.data import Rollout
 
 
-def fused_impala_loss(
+def fused_loss(
     logits: Tensor, value: Tensor, rollout: "Rollout", config: Config, reward: Tensor
 ) -> tuple[Tensor, dict[str, float]]:
     """`logits` is [T + 1, B, A], `value` [T + 1, B] and `reward` [T, B]."""
@@ -22,12 +22,13 @@ def fused_impala_loss(
         logits, value = logits.clone(), value.clone()
     gradients = logits.new_empty(logits.shape), value.new_empty(value.shape)
     per_step = rollout.action, rollout.log_prob, reward, rollout.terminated, rollout.valid
-    terms = _core.write_impala_gradients(
+    terms = _core.write_loss_gradients(
         *(tensor.numpy(force=True) for tensor in (logits, value, *per_step)),
         config.discounting,
         config.trace_lambda,
         config.baseline_cost,
         config.entropy_cost,
+        config.clip_ratio * (config.loss == "appo"),
         *(gradient.numpy() for gradient in gradients),
     )
     loss = _KnownGradients.apply(logits, value, sum(terms), gradients)

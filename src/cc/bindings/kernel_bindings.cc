@@ -27,12 +27,12 @@ py::tuple draw(const Floats& logits, const Floats& uniform) {
   return py::make_tuple(choice, log_prob);
 }
 
-py::tuple write_impala_gradients(const Floats& logits, const Floats& value,
-                                 const Array<int64_t>& action, const Floats& acting_log_prob,
-                                 const Floats& reward, const Array<bool>& terminated,
-                                 const Array<bool>& valid, float discount, float trace_lambda,
-                                 float baseline_cost, float entropy_cost, Floats& logits_gradient,
-                                 Floats& value_gradient) {
+py::tuple write_loss_gradients(const Floats& logits, const Floats& value,
+                               const Array<int64_t>& action, const Floats& acting_log_prob,
+                               const Floats& reward, const Array<bool>& terminated,
+                               const Array<bool>& valid, float discount, float trace_lambda,
+                               float baseline_cost, float entropy_cost, float clip_ratio,
+                               Floats& logits_gradient, Floats& value_gradient) {
   require(logits.ndim() == 3 && logits.shape(0) > 0 && logits.shape(2) > 0);
   const py::ssize_t length = logits.shape(0) - 1;
   const py::ssize_t width = logits.shape(1);
@@ -42,12 +42,12 @@ py::tuple write_impala_gradients(const Floats& logits, const Floats& value,
   }
   require(shape_of(value) == Shape{length + 1, width});
   require(logits_gradient.size() == logits.size() && value_gradient.size() == value.size());
-  const ImpalaTerms terms =
-      impala_loss({static_cast<size_t>(length), static_cast<size_t>(width),
-                   static_cast<size_t>(logits.shape(2)), logits.data(), value.data(), action.data(),
-                   acting_log_prob.data(), reward.data(), terminated.data(), valid.data(), discount,
-                   trace_lambda, baseline_cost, entropy_cost},
-                  logits_gradient.mutable_data(), value_gradient.mutable_data());
+  const LossTerms terms =
+      stock_loss({static_cast<size_t>(length), static_cast<size_t>(width),
+                  static_cast<size_t>(logits.shape(2)), logits.data(), value.data(), action.data(),
+                  acting_log_prob.data(), reward.data(), terminated.data(), valid.data(), discount,
+                  trace_lambda, baseline_cost, entropy_cost, clip_ratio},
+                 logits_gradient.mutable_data(), value_gradient.mutable_data());
   return py::make_tuple(terms.policy, terms.baseline, terms.entropy);
 }
 
@@ -57,10 +57,10 @@ void bind_kernels(py::module_& module) {
   // A result that was converted would be written to a copy.
   module.def("write_tanh", &write_tanh, py::arg("values"), py::arg("result").noconvert());
   module.def("draw", &draw, py::arg("logits"), py::arg("uniform"));
-  module.def("write_impala_gradients", &write_impala_gradients, py::arg("logits"), py::arg("value"),
+  module.def("write_loss_gradients", &write_loss_gradients, py::arg("logits"), py::arg("value"),
              py::arg("action"), py::arg("acting_log_prob"), py::arg("reward"),
              py::arg("terminated"), py::arg("valid"), py::arg("discount"), py::arg("trace_lambda"),
-             py::arg("baseline_cost"), py::arg("entropy_cost"),
+             py::arg("baseline_cost"), py::arg("entropy_cost"), py::arg("clip_ratio"),
              py::arg("logits_gradient").noconvert(), py::arg("value_gradient").noconvert());
 }
 

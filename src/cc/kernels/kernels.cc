@@ -13,6 +13,8 @@ namespace {
 
 // As in agents/distributions.py: minus infinity, without its NaN.
 constexpr float kImpossible = -1e30F;
+// As in learning/losses.py.
+constexpr float kMaxLogRatio = 3;
 
 // For |x| < 80, in arithmetic that a compiler can vectorise: 2^n times a Taylor series.
 inline float small_exp(float x) {
@@ -70,7 +72,7 @@ class Softmax {
 };
 
 // Of -advantage * log_prob(action) - entropy_cost * entropy. Returns the entropy.
-float write_policy_gradient(const Softmax& policy, const ImpalaInputs& in, size_t cell,
+float write_policy_gradient(const Softmax& policy, const LossInputs& in, size_t cell,
                             float advantage, float* gradient) {
   float entropy = 0;
   for (size_t choice = 0; choice < in.choices; ++choice) {
@@ -106,11 +108,11 @@ void draw_choices(const float* logits, const float* uniform, size_t rows, size_t
   }
 }
 
-ImpalaTerms impala_loss(const ImpalaInputs& in, float* logits_gradient, float* value_gradient) {
+LossTerms stock_loss(const LossInputs& in, float* logits_gradient, float* value_gradient) {
   const size_t steps = in.length * in.width;
   std::fill_n(logits_gradient, (steps + in.width) * in.choices, 0.0F);
   std::fill_n(value_gradient, steps + in.width, 0.0F);
-  ImpalaTerms terms;
+  LossTerms terms;
   Softmax policy(in.choices);
   // Each target less its value. It stays zero at an invalid step, which stops the trace.
   std::vector<float> correction(steps + in.width);
@@ -120,18 +122,27 @@ ImpalaTerms impala_loss(const ImpalaInputs& in, float* logits_gradient, float* v
     if (action >= in.choices) throw std::invalid_argument("an action is outside the policy");
     policy.read(in.logits + (cell * in.choices));
     const float log_prob = policy.log_prob(action);
-    const float rho = std::min(std::exp(log_prob - in.acting_log_prob[cell]), 1.0F);
+    const float log_ratio = log_prob - in.acting_log_prob[cell];
+    const float ratio = std::exp(std::min(log_ratio, kMaxLogRatio));
     const size_t next = cell + in.width;
     const float future = in.value[next] + (in.trace_lambda * correction[next]);
     const float discount = in.terminated[cell] ? 0 : in.discount;
-    // With both of V-trace's weights clipped at 1, the correction is also the advantage.
-    const float advantage = rho * (in.reward[cell] + (discount * future) - in.value[cell]);
+    const float error = in.reward[cell] + (discount * future) - in.value[cell];
+    // With both of V-trace's weights clipped at 1, the correction is also IMPALA's advantage.
+    const float advantage = std::min(ratio, 1.0F) * error;
     correction[cell] = advantage;
 
+    float objective = log_prob * advantage;
+    float slope = advantage;  // Of the objective, by log_prob.
+    if (in.clip_ratio > 0) {
+      const float clipped = std::clamp(ratio, 1 - in.clip_ratio, 1 + in.clip_ratio) * error;
+      objective = std::min(ratio * error, clipped);
+      slope = clipped < ratio * error || log_ratio > kMaxLogRatio ? 0 : objective;
+    }
     value_gradient[cell] = -in.baseline_cost * advantage;
     const float entropy =
-        write_policy_gradient(policy, in, cell, advantage, logits_gradient + (cell * in.choices));
-    terms.policy -= log_prob * advantage;
+        write_policy_gradient(policy, in, cell, slope, logits_gradient + (cell * in.choices));
+    terms.policy -= objective;
     terms.baseline += 0.5F * in.baseline_cost * advantage * advantage;
     terms.entropy -= in.entropy_cost * entropy;
   }

@@ -15,7 +15,7 @@ void tanh_of(const float* values, float* result, size_t count);
 void draw_choices(const float* logits, const float* uniform, size_t rows, size_t choices,
                   int64_t* choice, float* log_prob);
 
-struct ImpalaInputs {
+struct LossInputs {
   size_t length = 0;  // T
   size_t width = 0;   // B
   size_t choices = 0;
@@ -30,16 +30,17 @@ struct ImpalaInputs {
   float trace_lambda = 0;
   float baseline_cost = 0;
   float entropy_cost = 0;
+  float clip_ratio = 0;  // Above 0, the policy's term is APPO's.
 };
 
-struct ImpalaTerms {
+struct LossTerms {
   double policy = 0;
   double baseline = 0;
   double entropy = 0;
 };
 
-// The weighted terms of IMPALA's loss, and the gradient of their sum. Throws
+// The weighted terms of IMPALA's or APPO's loss, and the gradient of their sum. Throws
 // std::invalid_argument if an action is no choice.
-ImpalaTerms impala_loss(const ImpalaInputs& in, float* logits_gradient, float* value_gradient);
+LossTerms stock_loss(const LossInputs& in, float* logits_gradient, float* value_gradient);
 
 }  // namespace torchbeast
