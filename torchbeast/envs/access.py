@@ -2,7 +2,6 @@
 
 import dataclasses
 import hmac
-import os
 import re
 import ssl
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from typing import Any, Protocol
 
 import grpc
 
+from torchbeast.envs.memory_files import create_memory_file
 from torchbeast.errors import UsageError
 from torchbeast.text_files import read_text
 
@@ -100,7 +100,7 @@ def _read_certificates(name: str | None, flag: str) -> bytes:
 
 def _check_pair(access: Access, certificate_name: str, key_name: str) -> None:
     """gRPC would only say that it cannot listen, or connect."""
-    with open(os.memfd_create("pair"), "wb", buffering=0) as pair:  # noqa: PTH123
+    with open(create_memory_file("pair"), "wb", buffering=0) as pair:  # noqa: PTH123
         pair.write(access.certificate + access.key)
         try:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

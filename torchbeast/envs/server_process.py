@@ -19,6 +19,7 @@ import cloudpickle
 from torchbeast.envs import child_server
 from torchbeast.envs.closing import CLOSE_SECONDS
 from torchbeast.envs.factory import EnvFactory
+from torchbeast.envs.memory_files import create_memory_file
 from torchbeast.errors import EnvError, UsageError
 from torchbeast.stopping import STOP_SIGNALS, WARNING_SIGNALS
 
@@ -57,7 +58,7 @@ class ServerProcess:
             self.slots: list[tuple[int, socket.socket]] = []
             their_slots = []
             for _ in range(num_slots):
-                ours.callback(os.close, memory := os.memfd_create("torchbeast"))
+                ours.callback(os.close, memory := create_memory_file("torchbeast"))
                 our_end, their_end = socket_pair()
                 self.slots.append((memory, our_end))
                 their_slots.append((memory, their_end))
@@ -130,7 +131,7 @@ def _private_socket_path(cleanup: contextlib.ExitStack) -> Path:
 
 def _spawn(orders: child_server.Orders) -> subprocess.Popen[bytes]:
     with contextlib.ExitStack() as undo:
-        file = undo.enter_context(os.fdopen(os.memfd_create("orders"), "wb"))
+        file = undo.enter_context(os.fdopen(create_memory_file("orders"), "wb"))
         pickle.dump(orders, file)
         file.seek(0)
         # The child inherits the mask, so these wait until it has its handlers.
