@@ -1,6 +1,7 @@
-"""The build without gRPC C++, from an sdist."""
+"""The build without gRPC C++, from an sdist. scripts/try_installs tries the other ways."""
 
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,20 @@ from pathlib import Path
 
 import pytest
 from support.commands import TESTS, env_server, run
+
+TRY_INSTALLS = runpy.run_path(str(TESTS.parent / "scripts" / "try_installs"))
+
+
+def test_the_lowest_versions_are_the_lower_bounds_of_build_package_and_extras():
+    pyproject = {
+        "build-system": {"requires": ["cmake>=3.24", "ninja", "grpcio-tools==1.71.0"]},
+        "project": {
+            "dependencies": ["numpy<3, >= 1.26", "tomli; python_version>='3'"],
+            "optional-dependencies": {"atari": ["ale-py[vector]>=0.12.1,<1"]},
+        },
+    }
+    lowest = TRY_INSTALLS["lowest_versions"](pyproject)
+    assert lowest == ["cmake==3.24", "numpy==1.26", "ale-py==0.12.1"]
 
 
 @pytest.mark.slow
@@ -23,6 +38,9 @@ def test_a_build_without_grpc_cpp_trains_over_grpcio(tmp_path):
     install = ["install", "--no-build-isolation", "--no-deps", "--no-index", "--target", site]
     (sdist,) = source.glob("dist/*.tar.gz")
     subprocess.run([sys.executable, "-m", "pip", *install, sdist], env=env, check=True)
+    shipped = [f"torchbeast/{name}" for name in TRY_INSTALLS["SHIPPED"]]
+    for name in [*shipped, "nest/__init__.py", "libtorchbeast/__init__.py"]:
+        assert (site / name).is_file()
 
     def train(native_grpc):
         flags = ["--env_servers", address, "--total_steps", 5000]
