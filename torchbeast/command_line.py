@@ -21,6 +21,8 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
 
+USAGE = "%(prog)s [--FLAG VALUE ...]"
+
 _STDOUT, _STDERR = 1, 2
 
 
@@ -48,11 +50,7 @@ def describe_build() -> str:
     )
 
 
-def parse_flags(
-    model: type[SettingsT], command: str, description: str, argv: Sequence[str] | None
-) -> SettingsT:
-    """Returns settings in which only the flags that were given count as set."""
-    parser = _Parser(command, "%(prog)s [--FLAG VALUE ...]", description)
+def add_version_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--version",
         action=_PrintVersion,
@@ -60,6 +58,24 @@ def parse_flags(
         default=argparse.SUPPRESS,
         help="show the version and the links of this build, and exit",
     )
+
+
+def flag_groups(model: type[Settings]) -> dict[str, dict[str, FieldInfo]]:
+    """Each class that declares fields is one group of the help, titled by its docstring."""
+    groups = {}
+    for owner in reversed(model.__mro__):
+        declared = vars(owner).get("__annotations__", ())
+        if names := [name for name in declared if name in model.model_fields]:
+            groups[owner.__doc__ or ""] = {name: model.model_fields[name] for name in names}
+    return groups
+
+
+def parse_flags(
+    model: type[SettingsT], command: str, description: str, argv: Sequence[str] | None
+) -> SettingsT:
+    """Returns settings in which only the flags that were given count as set."""
+    parser = _Parser(command, USAGE, description)
+    add_version_flag(parser)
     return model(**_parse(parser, model, argv))
 
 
@@ -79,14 +95,9 @@ def parse_flags_and_runs(
 
 
 def _parse(parser: _Parser, model: type[Settings], argv: Sequence[str] | None) -> dict[str, Any]:
-    # Each class that declares fields is one group of the help, titled by its docstring.
-    for owner in reversed(model.__mro__):
-        names = [
-            name for name in vars(owner).get("__annotations__", ()) if name in model.model_fields
-        ]
-        group = parser.add_argument_group(owner.__doc__ if names else None)
-        for name in names:
-            field = model.model_fields[name]
+    for title, fields in flag_groups(model).items():
+        group = parser.add_argument_group(title)
+        for name, field in fields.items():
             group.add_argument(f"--{field.alias or name}", **_flag_options(field))
     flags, unknown = parser.parse_known_intermixed_args(argv)
     if unknown:

@@ -4,8 +4,10 @@ import argparse
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from torchbeast.command_line import parse_flags
-from torchbeast.config import OLD_SAVEDIR, Config, ServerConfig
+from pydantic.fields import FieldInfo
+
+from torchbeast.command_line import USAGE, add_version_flag, flag_groups, parse_flags
+from torchbeast.config import OLD_SAVEDIR, Config, OldSettings, ServerConfig
 from torchbeast.config_file import with_file
 from torchbeast.presets import PRESETS
 
@@ -38,26 +40,44 @@ _ONLY_IF_CHANGED = {
     *("use_lstm", "xpid", "num_buffers", "max_learner_queue_size"),
 }
 _CHOICES = {"mode": ("train", "test", "test_render"), "reward_clipping": ("abs_one", "none")}
+_ABOUT = {
+    "polybeast_learner": "Trains with the 2019 defaults, on servers that are running.",
+    "polybeast_env": "Serves an env to learners.",
+    "monobeast": "Trains with the 2019 defaults, on local envs.",
+}
 
 
-def make_parser(command: Command, has_defaults: bool = True) -> argparse.ArgumentParser:
+def make_parser(command: Command, is_for_command: bool = False) -> argparse.ArgumentParser:
+    """The module's `parser`, or else the command's, which returns only the flags that it got."""
     more = "As a command, it also takes every flag of `polybeast --help`."
-    parser = argparse.ArgumentParser(command, epilog=more * (command != "polybeast_env"))
-    defaults = dict(_DEFAULTS)
-    if command == "polybeast_learner":
-        defaults["savedir"] = OLD_SAVEDIR
-    for name in FLAGS[command]:
-        field = Config.model_fields[name]
-        default = defaults.get(name, field.default)
-        options: dict[str, Any] = {"action": "store_true", "help": field.description}
-        if field.annotation is not bool:
-            kind = type(default) if default is not None else str if name == "xpid" else int
-            options = {"type": kind, "choices": _CHOICES.get(name)}
-            options["help"] = f"{field.description} [{default}]"
-        aliases = ["--num_threads"] * (command == "monobeast" and name == "num_learner_threads")
-        default = default if has_defaults else argparse.SUPPRESS
-        parser.add_argument(f"--{name}", *aliases, default=default, **options)
+    about = f"{_ABOUT[command]} Defaults are in brackets."
+    parser = argparse.ArgumentParser(command, USAGE, about, more * (command != "polybeast_env"))
+    # Not on a module's `parser`, to which a fork may add its own.
+    if is_for_command:
+        add_version_flag(parser)
+    defaults = _DEFAULTS | ({"savedir": OLD_SAVEDIR} if command == "polybeast_learner" else {})
+    for title, fields in flag_groups(Config).items():
+        group = parser.add_argument_group("Other" if title == OldSettings.__doc__ else title)
+        for name in filter(FLAGS[command].__contains__, fields):
+            default = defaults.get(name, fields[name].default)
+            options = _flag_options(name, fields[name], default)
+            aliases = ["--num_threads"] * (command == "monobeast" and name == "num_learner_threads")
+            default = argparse.SUPPRESS if is_for_command else default
+            group.add_argument(f"--{name}", *aliases, default=default, **options)
     return parser
+
+
+def _flag_options(name: str, field: FieldInfo, default: Any) -> dict[str, Any]:
+    words = field.description or ""
+    if field.annotation is bool:
+        return {"action": "store_true", "help": f"{words} [off]"}
+    # --num_actions says in words when its default applies.
+    if default is not None and name != "num_actions":
+        # What `polybeast` does by default is not what these commands do.
+        words = f"{words.partition(' By default')[0]} [{default}]"
+    kind = type(default) if default is not None else str if name == "xpid" else int
+    choices = _CHOICES.get(name)
+    return {"type": kind, "choices": choices, "metavar": "|".join(choices or "X"), "help": words}
 
 
 def given_flags(
@@ -72,7 +92,7 @@ def given_flags(
             for name, value in found.items()
             if name not in _ONLY_IF_CHANGED or value != parser.get_default(name)
         }
-    old, rest = make_parser(command, has_defaults=False).parse_known_args(flags)
+    old, rest = make_parser(command, is_for_command=True).parse_known_args(flags)
     new = parse_flags(Config, command, "", rest).model_dump(exclude_unset=True)
     return with_file(Config(**new | vars(old))).model_dump(exclude_unset=True)
 

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import sys
+import textwrap
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -42,15 +43,15 @@ class Progress:
     def say(self, message: str, level: int = logging.INFO) -> None:
         self._logger.log(level, "%s", message, stacklevel=3)
         if self._bar:
-            self._bar.console.print(
-                message, markup=False, highlight=False, emoji=False, soft_wrap=True
-            )
+            console = self._bar.console
+            console.out(_wrap(message, console.width), highlight=False)
 
     def show(self, row: Mapping[str, Any]) -> None:
         step = row["step"]
         self._bottleneck.add(row)
         if self._bar:
-            self._bar.update(self._task, completed=step, description="\n".join(self._status(row)))
+            status = f"{self._status(row)}.\nFor speed, {ADVICE[self._bottleneck.stage]}."
+            self._bar.update(self._task, completed=step, description=status)
         then, step_then = self._last_line
         if (seconds := time.monotonic() - then) >= _LINE_SECONDS:
             self._logger.info("%s", self._line(row, (step - step_then) / seconds))
@@ -60,7 +61,8 @@ class Progress:
         start = f"{row['step']} @ {rate:.1f} SPS."
         if self._status_line == "short":
             done = min(1, row["step"] / self._total_steps)
-            return f"Step {start} {done:.0%} done. {' '.join(self._status(row))}"
+            advice = ADVICE[self._bottleneck.stage]
+            return f"Step {start} {done:.0%} done. {self._status(row)} ({advice})."
         numbers = {name: value for name, value in row.items() if isinstance(value, float)}
         stats = ", ".join(f"{k} = {v:.5g}" for k, v in numbers.items() if not k.startswith("_"))
         if self._status_line == "monobeast":
@@ -69,12 +71,12 @@ class Progress:
         queues = f"Inference batcher size: 0. Learner queue size: {row['learner_queue_size']}."
         return f"Step {start} {queues} Other stats: ({stats})"
 
-    def _status(self, row: Mapping[str, Any]) -> tuple[str, str]:
-        score, stage = row["mean_return_100"], self._bottleneck.stage
+    def _status(self, row: Mapping[str, Any]) -> str:
+        score = row["mean_return_100"]
         return (
             ("No episode has ended." if math.isnan(score) else f"Return {score:.1f}.")
-            + f" Policy lag {row['mean_policy_lag']:.1f}. Servers up: {row['servers_up']}.",
-            f"Bottleneck: {stage} ({ADVICE[stage]}).",
+            + f" Policy lag {row['mean_policy_lag']:.1f}. Servers up: {row['servers_up']}."
+            + f" Bottleneck: {self._bottleneck.stage}"
         )
 
     def end_bar(self) -> None:
@@ -85,6 +87,12 @@ class Progress:
         self.end_bar()
         for handler in self._logger.handlers:
             handler.close()
+
+
+def _wrap(message: str, width: int) -> str:
+    """Between words only, so that a path or a flag can still be copied."""
+    wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
+    return "\n".join(map(wrapper.fill, message.splitlines()))
 
 
 class _MessageFile(logging.FileHandler):
