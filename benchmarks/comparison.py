@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 
-from benchmarks.figures import describe, ratios, spread
+from benchmarks.figures import describe, describe_cpu, ratios, spread
 from benchmarks.peers.install import Installed
 from benchmarks.processes import MeasurementError, in_fresh_process
 from benchmarks.runs import SOLVE_DEADLINE_SECONDS, Rate, measure_rate, measure_solve
@@ -34,6 +34,7 @@ def report_rate(
         f"  ceiling: {ceiling:,.0f} steps/s from env {env * 1e6:.2f} + inference "
         f"{inference * 1e6:.2f} + learning {learning * 1e6:.2f} µs a step"
     )
+    yield f"  ours, on all cores: {describe_cpu(sides[OURS])}"
     if peers:
         yield from compare_speeds(sides)
     if name == "scalar":

@@ -3,7 +3,9 @@
 import statistics
 from collections.abc import Iterable, Sequence
 
+from benchmarks.cpu_profile import CpuSeconds
 from benchmarks.runs import Rate
+from torchbeast.learners.quotas import count_cores
 
 
 def spread(values: Iterable[float], form: str, unit: str = "") -> str:
@@ -27,6 +29,13 @@ def describe(rates: Sequence[Rate]) -> str:
         f"envs {_each(rate.envs for rate in rates)}, "
         f"servers {_each(rate.servers for rate in rates)}"
     )
+
+
+def describe_cpu(rates: Sequence[Rate]) -> str:
+    """The median cost of each part of our runs."""
+    costs = [[count_cores() * s / r.steps_per_second for s in r.cpu_shares] for r in rates]
+    parts = zip(CpuSeconds._fields, map(statistics.median, zip(*costs, strict=True)), strict=True)
+    return " + ".join(f"{name} {seconds * 1e6:.2f}" for name, seconds in parts) + " µs a step"
 
 
 def _each(counts: Iterable[int]) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from benchmarks.bare import constant_loop, measure_bare
-from benchmarks.figures import describe, ratios, spread
+from benchmarks.figures import describe, describe_cpu, ratios, spread
 from benchmarks.runs import Rate, measure_rate
 from benchmarks.workloads import WORKLOADS, Workload
 from torchbeast.learners.quotas import count_cores
@@ -57,24 +57,25 @@ def report_pool_case(case: PoolCase, seconds: float, repeats: int) -> Iterator[s
     processes = {link: 1 if link == "in-process" else count_cores() for link in case.links}
     make_loop = functools.partial(constant_loop, case.env, case.envs_per_process)
     bare: dict[int, list[float]] = {count: [] for count in processes.values()}
-    pooled: dict[str, list[float]] = {link: [] for link in case.links}
+    pooled: dict[str, list[Rate]] = {link: [] for link in case.links}
     for _ in range(repeats):
         for count, rates in bare.items():
             rates.append(measure_bare(make_loop, count, seconds))
-        for link, rates in pooled.items():
-            rates.append(_measure_pool(case, LINKS[link], processes[link], seconds))
-    for link, rates in pooled.items():
-        count = processes[link]
+        for link, runs in pooled.items():
+            runs.append(_measure_pool(case, LINKS[link], processes[link], seconds))
+    for link, runs in pooled.items():
+        count, rates = processes[link], [run.steps_per_second for run in runs]
         added = (count / ours - count / free for ours, free in zip(rates, bare[count], strict=True))
         yield (
             f"    {link}: {spread(rates, ',.0f', ' steps/s')}, "
             f"{spread(ratios(rates, bare[count]), '.1%')} of the bare "
             f"{statistics.median(bare[count]):,.0f}; adds {statistics.median(added) * 1e6:.2f} µs "
-            f"a step to each process; envs {count * case.envs_per_process}, processes {count}"
+            f"a step to each process; envs {count * case.envs_per_process}, processes {count}; "
+            f"{describe_cpu(runs)}"
         )
 
 
-def _measure_pool(case: PoolCase, link: Link, processes: int, seconds: float) -> float:
+def _measure_pool(case: PoolCase, link: Link, processes: int, seconds: float) -> Rate:
     settings = {
         "env": case.env,
         "vector_env": "off",
@@ -85,8 +86,7 @@ def _measure_pool(case: PoolCase, link: Link, processes: int, seconds: float) ->
         "num_servers": processes,
         "disable_cuda": True,
     }
-    rate = measure_rate(settings | link.settings, seconds, learns=False, environ=link.environ)
-    return rate.steps_per_second
+    return measure_rate(settings | link.settings, seconds, learns=False, environ=link.environ)
 
 
 def report_links(seconds: float, repeats: int) -> Iterator[str]:
@@ -100,4 +100,4 @@ def report_links(seconds: float, repeats: int) -> Iterator[str]:
         shares = (grpc.steps_per_second / shared.steps_per_second for grpc, shared in rounds)
         yield f"  {name}: {spread(shares, '.0%')}"
         for link, rates in zip(links, zip(*rounds, strict=True), strict=True):
-            yield f"    {link}: {describe(rates)}"
+            yield f"    {link}: {describe(rates)}; {describe_cpu(rates)}"

@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 import torchbeast
+from benchmarks.cpu_profile import read_clocks, shares_since
 from benchmarks.meter import Meter
 from benchmarks.side import end_with_launcher, tell
 
@@ -15,7 +16,7 @@ def train(settings: dict[str, Any], seconds: float, warm_up: float, learns: bool
     with torchbeast.Learner(config=config) as learner:
         num_envs = learner.config.num_actors
         meter = Meter(num_envs, learner.config.batch_size, seconds, warm_up)
-        unheard, has_told = set(range(num_envs)), False
+        unheard, has_told, clocks = set(range(num_envs)), False, None
         for version, rollout in enumerate(learner.rollouts()):
             if learns:
                 learner.update(rollout)
@@ -25,8 +26,11 @@ def train(settings: dict[str, Any], seconds: float, warm_up: float, learns: bool
                 unheard.difference_update(rollout.env_id.tolist())
             lag = version - _sum(rollout.policy_version) / rollout.policy_version.numel()
             figures = meter.add_update(_sum(rollout.valid), lag, may_start=not unheard)
-            if figures and learner.metrics and not has_told:
-                tell("rate", **figures, envs=num_envs, servers=learner.metrics["servers_up"])
+            if meter.is_timing and not clocks:
+                clocks = read_clocks()
+            if figures and clocks and learner.metrics and not has_told:
+                sizes = {"envs": num_envs, "servers": learner.metrics["servers_up"]}
+                tell("rate", **figures, **sizes, cpu_shares=shares_since(clocks))
                 has_told = True
 
 

@@ -26,6 +26,7 @@ class Rate(NamedTuple):
     parameters: int
     seconds_to_first_update: float
     megabytes: float
+    cpu_shares: Sequence[float] = ()  # Of ours, in the order of `CpuSeconds`.
 
 
 def measure_rate(

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 
-def tell(event: str, **values: float) -> None:
+def tell(event: str, **values: object) -> None:
     """Leaves a file in the current folder."""
     draft = Path(f"{event}.draft")
     draft.write_text(json.dumps({"time": time.time(), **values}))

@@ -7,6 +7,8 @@ import re
 import shutil
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -14,9 +16,9 @@ import pytest
 import torch
 from support.commands import TESTS, run, started
 
-import torchbeast
 from benchmarks import comparison, gpu, links, meter
 from benchmarks.ceiling import measure_ceiling
+from benchmarks.cpu_profile import read_clocks, shares_since
 from benchmarks.learn import train
 from benchmarks.learning_report import TASKS, result_path, write_report
 from benchmarks.peers import envs, install
@@ -61,6 +63,19 @@ def test_the_ratio_is_taken_in_each_round_against_the_best_peer():
 def test_sides_with_different_networks_are_refused():
     with pytest.raises(MeasurementError, match="networks differ"):
         comparison.check_same_network({"a": rates(1), "b": rates(1, parameters=4676)})
+
+
+def test_the_profile_gives_each_thread_its_own_time():
+    def spin():
+        while time.thread_time() < 0.2:
+            pass
+
+    start = read_clocks()
+    with ThreadPoolExecutor(1) as other_thread:
+        other_thread.submit(spin).result(60)
+    learning, acting, _envs, _idle = shares = shares_since(start)
+    assert acting > learning
+    assert sum(shares) == pytest.approx(1)
 
 
 def test_the_measuring_process_shares_no_torch_pages_with_our_side():
@@ -160,7 +175,6 @@ def test_without_a_gpu_its_benchmark_says_so():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif("compile" not in torchbeast.Config.model_fields, reason="needs --compile")
 def test_both_paths_of_the_gpu_benchmark_run_on_any_device():
     tiny = dataclasses.replace(WORKLOADS["vector"], unroll_length=4, samples_per_update=64)
     text = "\n".join(gpu.report_gpu(tiny, 0.05, repeats=1, networks=("mlp",), warm_up=0))
