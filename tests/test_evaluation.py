@@ -126,14 +126,20 @@ def test_an_episode_lost_to_a_fault_counts_as_cut(trained, evaluate, tmp_path):
     assert (score["returns"], score["cut_episodes"]) == ([20, 20, 14, 14] + [20] * 4, 2)
 
 
-def test_a_run_on_remote_servers_is_scored_there(small, evaluate):
+def test_a_run_on_remote_servers_is_scored_there(small, capsys):
     with serving(envs.Counter) as address:
         settings = {"env_servers": address, "num_servers": None, "eval_interval": 50}
         result = torchbeast.train(total_steps=100, **small | settings)
         assert result.metrics["eval/mean_return"] == 7
         main(["eval", str(result.run_dir)])
         settings |= {"env_servers": f"127.0.0.1:{free_port()},{address}"}
-        assert torchbeast.train(total_steps=9, **small | settings).metrics["eval/mean_return"] == 7
+        result = torchbeast.train(total_steps=9, **small | settings)
+        assert result.metrics["eval/mean_return"] == 7
+        capsys.readouterr()
+        main(["eval", str(result.run_dir), "--json"])
+        output = capsys.readouterr()
+        assert json.loads(output.out)["returns"] == [7] * 100
+        assert "does not answer, so it plays no episode" in output.err
 
 
 @pytest.mark.parametrize(

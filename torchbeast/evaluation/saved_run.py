@@ -18,6 +18,7 @@ from torchbeast.collective.backends import choose_device
 from torchbeast.command_settings import EvalCommand
 from torchbeast.config import Config
 from torchbeast.envs import rpcenv
+from torchbeast.envs.addresses import list_servers
 from torchbeast.envs.factory import EnvFactory
 from torchbeast.envs.tasks import Tasks
 from torchbeast.errors import UsageError
@@ -113,13 +114,17 @@ def _on_servers(config: Config, command: EvalCommand) -> Config:
             f"The server at {config.env_servers[0]} chooses what it runs. Give --env_kwargs to "
             "polybeast_env, or score on local envs, with --env and no --env_servers."
         )
-    address, served = next(iter(ask_env_names(config).items()))
+    # An env waits for its server, so one that has left the fleet would hold up the score.
+    answers = ask_env_names(config)
+    for silent in (at for at in list_servers(config.env_servers) if at not in answers):
+        _tell(f"The server at {silent} does not answer, so it plays no episode.")
+    address, served = next(iter(answers.items()))
     # A 2019 server does not say what it serves, so the user may.
     if served == rpcenv.ENV_NAME:
         served = command.env or served
     if command.env not in (None, served):
         _tell(f"{address} serves {served}, not {command.env}. The score is on what it serves.")
-    return config.model_copy(update={"env": served})
+    return config.model_copy(update={"env": served, "env_servers": tuple(answers)})
 
 
 def _check_local_env(config: Config, had_servers: bool) -> None:
