@@ -134,7 +134,8 @@ def flag_row(name: str, field: FieldInfo) -> tuple[str, str, str]:
 
 
 def presets() -> Iterator[str]:
-    yield "## Presets\n\nAn empty cell is the default above. [Sizes](training.md#default-sizes) adapt."
+    yield "## Presets"
+    yield "An empty cell is the default above. [Sizes](training.md#default-sizes) adapt."
     named = {name: values for name, values in PRESETS.items() if values}
     rows = [
         (f"`--{flag}`", *(shown(values.get(flag)) for values in named.values()))
