@@ -61,6 +61,11 @@ def test_the_flags_of_an_evaluation_apply(painted, record, tmp_path):
     assert steps_and_actions(frames)[:, :8].tolist() == [[0, 1, 2, 3] * 2, [0, 2, 2, 2] * 2]
 
 
+def test_an_env_with_the_old_api_is_drawn(painted, record, tmp_path):
+    flags = ["--env", "support.trained:PaintedIn2019", "--video", tmp_path / "a.mp4"]
+    assert steps_and_actions(record(painted, *flags)[1])[0].tolist() == [0, 1, 2, 3, 4] * 3
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [

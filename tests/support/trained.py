@@ -74,6 +74,22 @@ class Painted(Counter):
         return None
 
 
+class PaintedIn2019:
+    def __init__(self):
+        self._env = env = Painted(render_mode="rgb_array")
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+
+    def reset(self):
+        return self._env.reset()[0]
+
+    def step(self, action):
+        observation, reward, terminated, truncated, info = self._env.step(action)
+        return observation, reward, terminated or truncated, info
+
+    def render(self, mode="human"):
+        return self._env.render() if mode == "rgb_array" else None
+
+
 def painted_vector(num_envs):
     return SyncVectorEnv([lambda: Painted(render_mode="rgb_array")] * num_envs)
 

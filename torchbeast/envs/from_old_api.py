@@ -66,6 +66,12 @@ class FromOldApi(gymnasium.Env[Any, Any]):
         is_cut = bool(done and info.get("TimeLimit.truncated"))
         return _with_tuples(observation), reward, bool(done) and not is_cut, is_cut, info
 
+    def render(self) -> Any:
+        if not (render := getattr(self._env, "render", None)):
+            return None
+        # Before Gym 0.26, the mode was an argument here and not of the constructor.
+        return render(mode="rgb_array") if "mode" in signature_of(render).parameters else render()
+
     def close(self) -> None:
         if close := getattr(self._env, "close", None):
             close()
