@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from torch import nn
 
 import torchbeast
 from torchbeast.agents import inputs, networks, tanh_layers
+from torchbeast.agents.tuning import tuned
 from torchbeast.learning import optimizers
 from torchbeast.learning.wide_layers import on_onednn
 
@@ -50,10 +52,39 @@ def test_the_dense_kernel(rows, inputs, outputs, monkeypatch):
         assert tanh_layers.tanh_layer(layer, x).equal(ours[0])
 
 
-def test_a_hooked_layer_is_still_called():
-    layer = nn.Linear(4, 64)
-    layer.register_forward_hook(lambda _layer, _x, y: y * 0)
-    assert not tanh_layers.tanh_layer(layer, torch.ones(2, 4)).any()
+@pytest.mark.parametrize(
+    "register",
+    [
+        nn.Module.register_forward_hook,
+        nn.Module.register_forward_pre_hook,
+        nn.Module.register_full_backward_hook,
+        nn.Module.register_full_backward_pre_hook,
+        lambda _layer, hook: nn.modules.module.register_module_forward_hook(hook),
+        lambda layer, hook: mock.patch.object(layer, "forward", lambda x: hook() or x),
+    ],
+)
+def test_a_hooked_layer_is_still_called(register, monkeypatch):
+    monkeypatch.setattr(tanh_layers, "HAS_AVX512", True)
+    layer, hook = nn.Linear(64, 64), mock.Mock(return_value=None)
+    with register(layer, hook):
+        tanh_layers.tanh_layer(layer, torch.ones(2, 64, requires_grad=True)).sum().backward()
+    hook.assert_called_once()
+
+
+def test_the_dense_kernel_has_a_vectorised_jacobian(monkeypatch):
+    monkeypatch.setattr(tanh_layers, "HAS_AVX512", True)
+    layer, x = nn.Linear(64, 64), torch.randn(2, 64)
+    ours, plain = (
+        torch.autograd.functional.jacobian(function, x, vectorize=True)
+        for function in (lambda x: tanh_layers.tanh_layer(layer, x), lambda x: layer(x).tanh())
+    )
+    assert_near(ours, plain)
+
+
+def test_a_wrong_width_is_named(monkeypatch):
+    monkeypatch.setattr(tanh_layers, "HAS_AVX512", True)
+    with pytest.raises(RuntimeError, match="2x5 and 4x64"):
+        tanh_layers.tanh_layer(nn.Linear(4, 64), torch.ones(2, 5))
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
@@ -65,6 +96,7 @@ def test_a_wide_layer_on_onednn(bias):
     with on_onednn(layer):
         assert "_Linear" in layer(x).grad_fn.name()
         ours = derivatives(lambda x: layer(x).mul_(2), x, layer)
+        assert_near(layer(x.flatten(0, 1).to_sparse()), layer(x.flatten(0, 1)))
     assert type(layer) is nn.Linear
     assert_near(ours, derivatives(lambda x: layer(x) * 2, x, layer))
 
@@ -144,6 +176,15 @@ def test_bfloat16_spares_the_heads_and_ends_with_the_run(make_learner):
         learner.update(rollout)
     agent.loss(rollout)
     assert seen == [torch.bfloat16, torch.float32, torch.float32, torch.float32]
+
+
+def test_bfloat16_lets_a_head_be_called_with_keywords():
+    config = torchbeast.Config(precision="bfloat16")
+    agent = networks.Mlp(spaces.Discrete(2), spaces.Discrete(3), config)
+    features = torch.randn(1, 2, 64).bfloat16()
+    with tuned(agent, config), torch.autocast("cpu", torch.bfloat16):
+        logits = agent.policy(mask=None, features=features).logits
+    assert logits.equal(agent.policy(features.float()).logits)
 
 
 def test_an_absent_acting_device_is_named(make_learner):

@@ -34,7 +34,7 @@ def fast_tanh_(x: Tensor) -> Tensor:
 
 def _suits_dense_kernel(layer: nn.Module, x: Tensor) -> bool:
     # A layer that a user has replaced or hooked must really be called.
-    if type(layer) is not nn.Linear or layer._forward_hooks or layer._forward_pre_hooks:
+    if type(layer) is not nn.Linear or _is_hooked(layer):
         return False
     # Once NumPy has seen the weights, sharding can no longer free them.
     if getattr(layer, "_is_fsdp_managed_module", False):
@@ -42,10 +42,22 @@ def _suits_dense_kernel(layer: nn.Module, x: Tensor) -> bool:
     inputs, outputs = layer.in_features, layer.out_features
     return (
         inputs * outputs <= _MAX_KERNEL_WEIGHTS
+        and x.shape[-1] == inputs  # torch's error gives the shapes.
         and outputs % _core.DENSE_WIDTH == 0
         and (inputs % _core.DENSE_WIDTH == 0 or not x.requires_grad)
         and layer.bias is not None
-        and not (layer._backward_hooks or torch.is_autocast_enabled("cpu"))
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def _is_hooked(layer: nn.Module) -> bool:
+    return bool(
+        layer._forward_hooks
+        or layer._forward_pre_hooks
+        or layer._backward_hooks
+        or layer._backward_pre_hooks
+        or "forward" in vars(layer)
+        or nn.modules.module._has_any_global_hook()
     )
 
 
@@ -63,7 +75,8 @@ class _DenseTanh(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
         x, weight, y = context.saved_tensors
-        if torch.is_grad_enabled() or not suits_kernels(gradient):
+        is_batched = torch._C._functorch.is_legacy_batchedtensor(gradient)  # As for a Jacobian.
+        if torch.is_grad_enabled() or is_batched or not suits_kernels(gradient):
             before = torch.ops.aten.tanh_backward(gradient, y)
             rows = before.reshape(-1, len(weight))
             of_weight = rows.T @ x.reshape(len(rows), -1)

@@ -67,13 +67,14 @@ def _in_bfloat16(forward: Forward, step: Step, *more: Any, **options: Any) -> tu
     return output._replace(value=value, extras=extras), state
 
 
-def _in_float32(forward: Callable[..., Any], input: Tensor, *more: Any, **options: Any) -> Any:
-    with torch.autocast(input.device.type, enabled=False):
-        return forward(_widen(input), *more, **options)
+def _in_float32(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    features = next(x for x in (*arguments, *options.values()) if isinstance(x, Tensor))
+    with torch.autocast(features.device.type, enabled=False):
+        return forward(*map(_widen, arguments), **{k: _widen(x) for k, x in options.items()})
 
 
-def _widen(leaf: Tensor) -> Tensor:
-    return leaf.float() if leaf.dtype is torch.bfloat16 else leaf
+def _widen(leaf: Any) -> Any:
+    return leaf.float() if isinstance(leaf, Tensor) and leaf.dtype is torch.bfloat16 else leaf
 
 
 def _compiled(forward: Forward, *arguments: Any, **options: Any) -> tuple[Output, Nest]:

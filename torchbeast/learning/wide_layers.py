@@ -44,6 +44,7 @@ class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if (
             not is_plain_cpu_float(input)
+            or input.layout is not torch.strided
             or torch.is_autocast_enabled("cpu")
             or input.shape[-1:] != (self.in_features,)
             or input.numel() < _MIN_ROWS * self.in_features
