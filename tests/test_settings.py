@@ -124,8 +124,8 @@ def test_a_file_beats_saved_settings_and_flags_beat_it(tmp_path, start):
     [
         (b"lerning_rate = 1", r"no setting lerning_rate. Did you mean learning_rate\?"),
         (b"batch_size = 0", "--batch_size cannot be 0"),
-        (b"env = CartPole-v1", r"line 1.*must be UTF-8 TOML"),
-        ("seed = 1".encode("utf-16"), "must be UTF-8 TOML"),
+        (b"env = CartPole-v1", r"line 1.*must be TOML"),
+        ("seed = 1".encode("utf-16"), "not UTF-8"),
         (b"seed = 1\nSEED = 2", "sets seed twice"),
         (b"[learning]\nseed = 1", r"Drop the line \[learning\]"),
         (b"a = " + b"[" * 10**5, "recursion"),
@@ -135,7 +135,7 @@ def test_a_file_beats_saved_settings_and_flags_beat_it(tmp_path, start):
 )
 def test_a_bad_file_names_the_cause_and_the_fix(tmp_path, data, words):
     (tmp_path / "a.toml").write_bytes(data)
-    with pytest.raises(UsageError, match=f"a.toml: .*{words}"):
+    with pytest.raises(UsageError, match=f"a.toml.*{words}"):
         settle(f"--config {tmp_path}/a.toml")
 
 
