@@ -42,7 +42,7 @@ class Exam(NamedTuple):
 
 
 # Apart from those of training, which count the resumes in this place.
-_FIRST_SEED_KEY = 2**31
+FIRST_SEED_KEY = 2**31
 _POLL_SECONDS = 0.1
 
 
@@ -60,7 +60,7 @@ def play(
     # Not every env can be reset in mid-episode. When only those that were cut remain, all restart.
     for start in range(exam.episodes_each if size else 0):
         with contextlib.ExitStack() as parts:
-            fleet = Fleet(config, share, exam.factory, _FIRST_SEED_KEY + start)
+            fleet = Fleet(config, share, exam.factory, FIRST_SEED_KEY + start)
             parts.callback(fleet.close)
             while not fleet.wait_for_offer(_POLL_SECONDS):
                 if hear(fleet.journal.take()):

@@ -42,9 +42,14 @@ def point_latest_at(run_dir: Path, savedir: Path) -> None:
         link.symlink_to(run_dir)
 
 
+def places_of(run: str, savedir: str) -> list[Path]:
+    """Where a path or an xpid may lead, in the order to try."""
+    return [expand(run), expand(savedir) / run, expand(OLD_SAVEDIR) / run]
+
+
 def find_checkpoint(run: str, savedir: str) -> Path:
     """`run` is a checkpoint, a run directory, or the name of one in `savedir`."""
-    for path in (expand(run), expand(savedir) / run, expand(OLD_SAVEDIR) / run):
+    for path in places_of(run, savedir):
         for candidate in (path, path / CHECKPOINT):
             if os.path.isfile(candidate):  # noqa: PTH113
                 return candidate

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchbeast.command_settings import PlotCommand
-from torchbeast.config import OLD_SAVEDIR, Config
+from torchbeast.config import Config
 from torchbeast.errors import UsageError
-from torchbeast.runs.directory import CHECKPOINT, RECENT, expand
+from torchbeast.runs.directory import CHECKPOINT, RECENT, places_of
 from torchbeast.runs.files import replace_atomically
 from torchbeast.trained.curves import group_runs
 from torchbeast.trained.outputs import check_output, require
@@ -60,7 +60,7 @@ def read_curves(runs: Sequence[str], command: PlotCommand) -> list[Curve]:
 
 def _find_log(run: str) -> Path:
     savedir = Config().savedir
-    places = (expand(run), expand(savedir) / run, expand(OLD_SAVEDIR) / run)
+    places = places_of(run, savedir)
     for log in map(_log_of, places):
         if os.path.isfile(log) and log.suffix.lower() not in _FORMATS:  # noqa: PTH113
             return log.parent.resolve() / log.name

@@ -15,7 +15,7 @@ from torchbeast.envs.factory import EnvFactory
 from torchbeast.envs.seeds import env_seed
 from torchbeast.envs.tasks import Tasks
 from torchbeast.errors import UsageError
-from torchbeast.evaluation.episodes import Episode
+from torchbeast.evaluation.episodes import FIRST_SEED_KEY, Episode
 from torchbeast.evaluation.saved_run import describe_exam, settings_for
 from torchbeast.evaluation.scores import summarise
 from torchbeast.learning import compute
@@ -29,8 +29,6 @@ from torchbeast.trained.video_file import FORMATS, VideoFile
 
 _USUAL_EPISODES = 3
 _USUAL_FRAMES_PER_SECOND = 15
-# Apart from those of training, which count the resumes in this place.
-_SEED_KEY = 2**31
 
 
 def record_run(run: str, command: EvalCommand) -> dict[str, Any]:
@@ -57,7 +55,7 @@ def record_run(run: str, command: EvalCommand) -> dict[str, Any]:
     torch.manual_seed(command.seed)
     with compute.threads(1), contextlib.closing(VideoFile(output)) as video:
         for index, factory in enumerate(factories):
-            first_seed = env_seed(command.seed, index, _SEED_KEY, 0)
+            first_seed = env_seed(command.seed, index, FIRST_SEED_KEY, 0)
             with contextlib.closing(make_drawn_env(factory, index, first_seed)) as env:
                 policy = make_policy(env)
                 for seed in [first_seed, *[None] * (each - 1)]:
