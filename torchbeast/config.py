@@ -136,7 +136,7 @@ class ActingSettings(Settings):
     max_learner_queue_size: Count | None = None
     """Finished columns at which acting waits for the learner. By default, --batch_size."""
     max_policy_lag: Natural | None = None
-    """Drop, and count, columns that are more batches old than this."""
+    """Drop, and count, columns that are more rollouts old than this."""
 
 
 class AccessSettings(Settings):

@@ -1,4 +1,4 @@
-"""Trains an agent with IMPALA, starting local env servers unless told of others."""
+"""Trains an agent, starting local env servers unless told of others."""
 
 import argparse
 import sys

@@ -30,9 +30,11 @@ if TYPE_CHECKING:
 
 
 class Result(NamedTuple):
-    run_dir: Path
+    """What `train` returns."""
+
+    run_dir: Path  # SAVEDIR/XPID
     metrics: dict[str, Any]  # The last row of logs.csv.
-    agent: "Agent"
+    agent: "Agent"  # With the final weights.
     needs_resume: bool  # It was saved with steps, or the final evaluation, still to do.
 
 

@@ -72,6 +72,7 @@ class Agent(nn.Module):
         return reward if self.normalizers is None else self.normalizers.reward(reward)
 
     def make_optimizer(self) -> torch.optim.Optimizer:
+        """Called once at each start. The run then lowers its learning rates linearly to zero."""
         config = self.config
         if config.optimizer == "adam":
             return optimizers.Adam(

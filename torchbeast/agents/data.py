@@ -17,7 +17,7 @@ Nest = Any
 class Step(NamedTuple):
     """Rows of env results. Leaves are [T, B, ...]; T is 1 when acting."""
 
-    observation: Nest
+    observation: Nest  # Nested as the observation space is.
     last_action: Nest  # The action that led here; zero after an invalid step.
     reward: Tensor  # Its result; zero after an invalid step.
     first: Tensor  # Whether the row opens an episode.
@@ -27,7 +27,7 @@ class Step(NamedTuple):
 class Output(NamedTuple):
     """An agent's answer to T rows of B envs."""
 
-    policy: Policy  # Of batch shape [T, B].
+    policy: Policy  # Of batch shape [T, B], with `sample`, `mode`, `log_prob` and `entropy`.
     value: Tensor  # [T, B]
     extras: Nest = ()  # [T, B, ...]; those computed while acting are kept in the rollout.
 
@@ -46,6 +46,7 @@ class Rollout(NamedTuple):
     env_id: Tensor  # [B]
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "Rollout":
+        """The same rollout, with every leaf on `device`."""
         return optree.tree_map(lambda leaf: leaf.to(device, non_blocking=non_blocking), self)
 
     def columns(self, index: slice | Sequence[int] | Tensor) -> "Rollout":

@@ -61,6 +61,7 @@ class Categorical:
 
     @property
     def mode(self) -> Tensor:
+        """The most likely index, [...] int64."""
         return self.logits.argmax(-1)
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -68,6 +69,7 @@ class Categorical:
         return self.logits.gather(-1, value.unsqueeze(-1)).squeeze(-1)
 
     def entropy(self) -> Tensor:
+        """Returns [...], in nats."""
         return -(self.logits.exp() * self.logits).sum(-1)
 
 

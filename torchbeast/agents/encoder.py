@@ -19,11 +19,11 @@ SMALLEST_SIDE, SMALLEST_NATURE_SIDE = 3, 36
 class Encoder(nn.Module):
     """Encodes each leaf, joins them, and applies tanh layers. `size` is the number of features.
 
-    Choices become one-hot, images go through convolutions, and all else is flattened.
+    Choices become one-hot, images go through convolutions if `convolve`, and all else is flattened.
     """
 
     def __init__(
-        self, space: Space[Any], hidden_sizes: Sequence[int] = (64, 64), convolve: bool = True
+        self, space: Space[Any], hidden_sizes: Sequence[int] = (64, 64), *, convolve: bool = True
     ) -> None:
         super().__init__()
         is_list = isinstance(hidden_sizes, Sequence)

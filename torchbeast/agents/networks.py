@@ -1,5 +1,6 @@
 """The stock networks."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,9 +38,10 @@ class Mlp(ActorCritic):
             raise UsageError("--use_lstm has one LSTM for both heads. Drop separate_value.")
         if separate_value is None:
             separate_value = has_box(action_space) and not config.use_lstm
-        arguments = observation_space, hidden_sizes, config.network != "mlp"
-        self.encoder = Encoder(*arguments)
-        self.value_encoder = Encoder(*arguments) if separate_value else None
+        convolve = config.network != "mlp"
+        make = functools.partial(Encoder, observation_space, hidden_sizes, convolve=convolve)
+        self.encoder = make()
+        self.value_encoder = make() if separate_value else None
         self.add_heads(self.encoder.size, lstm_size=self.encoder.size)
 
     def features(self, step: Step) -> Tensor:
