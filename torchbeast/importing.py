@@ -20,13 +20,15 @@ _PYPI_NAMES = {"ale_py": "ale-py", "cv2": "opencv-python", "PIL": "pillow", "yam
 @contextlib.contextmanager
 def without_gc() -> Iterator[None]:
     """For large imports, of whose time the collector would take a seventh, to find nothing."""
-    was_enabled = gc.isenabled()
+    # Only a caller that will turn it on again turns it off, so threads cannot leave it off.
+    if not gc.isenabled():
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
 
 
 def lazy_exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
@@ -35,6 +37,7 @@ def lazy_exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]
     A home may be `submodule:name`, for another name.
     """
 
+    @functools.cache
     def load(name: str) -> Any:
         if name not in homes:
             raise AttributeError(f"this module of {package} has no attribute {name!r}")
