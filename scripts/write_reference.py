@@ -31,7 +31,7 @@ INTRODUCTION = """\
 This page lists all that is public. Later versions keep these names and their meanings, and may add
 to them. They may tune defaults and presets, except the `torchbeast` preset. Any other module, name
 or attribute is private, with or without an underscore, and so is the wording of messages, except
-the 2019 status lines.
+the 2019 status lines. A named tuple may gain fields at its end, so read it by name.
 
 [Commands](#commands) · [Presets](#presets) · [Python](#python) · [2019 names](#2019-names) ·
 [Files and protocols](#files-and-protocols)"""
