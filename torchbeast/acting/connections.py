@@ -9,12 +9,10 @@ import threading
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-import grpc
-from google.protobuf.message import DecodeError
-
 from torchbeast import _core
 from torchbeast.acting.dialing import Dialer
 from torchbeast.acting.event_loop import readable
+from torchbeast.acting.messages import parse_message, read_message, write_message
 from torchbeast.acting.trouble import Trouble
 from torchbeast.envs import batched_env_pb2 as wire
 from torchbeast.envs import protocol
@@ -59,7 +57,7 @@ class NativeGrpcConnection(Connection):
         )
         await readable(link.descriptor())
         try:
-            return _parse(link.take_greeting())
+            return parse_message(link.take_greeting(), wire.Reply)
         except _core.LinkError as error:
             raise Trouble(str(error)) from None
 
@@ -73,19 +71,9 @@ class _GrpcioStream(Connection):
         await super().close()
         await self._channel.close()
 
-    async def _write(self, request: wire.Request) -> None:
-        # The next read says what is wrong.
-        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
-            await self._call.write(request.SerializeToString())
-
-    async def _read(self) -> wire.Reply:
-        try:
-            data = await self._call.read()
-        except grpc.aio.AioRpcError as error:
-            raise Trouble(f"the stream ended: {error.details()}") from None
-        if not isinstance(data, bytes):
-            raise Trouble("the stream ended: no reason")
-        return _parse(data)
+    async def _say_hello(self, hello: wire.Hello) -> wire.Reply:
+        await write_message(self._call, wire.Request(hello=hello))
+        return await read_message(self._call, wire.Reply)
 
 
 class SharedMemoryConnection(_GrpcioStream):
@@ -99,8 +87,7 @@ class SharedMemoryConnection(_GrpcioStream):
 
     async def greet(self, hello: wire.Hello) -> wire.Reply:
         hello.shared_memory_slot = self._slot
-        await self._write(wire.Request(hello=hello))
-        if (reply := await self._read()).HasField("welcome"):
+        if (reply := await self._say_hello(hello)).HasField("welcome"):
             self.link = _core.SharedMemoryLink(self._memory, self._wake_ups.fileno())
         return reply
 
@@ -115,8 +102,7 @@ class GrpcioConnection(_GrpcioStream):
     _pump: "asyncio.Task[None] | None" = None
 
     async def greet(self, hello: wire.Hello) -> wire.Reply:
-        await self._write(wire.Request(hello=hello))
-        if (reply := await self._read()).HasField("welcome"):
+        if (reply := await self._say_hello(hello)).HasField("welcome"):
             self.link = _core.BridgeLink()
             self._pump = asyncio.create_task(self._carry_steps())
         return reply
@@ -130,11 +116,11 @@ class GrpcioConnection(_GrpcioStream):
     async def _carry_steps(self) -> None:
         try:
             while True:
-                self.link.reply(_steps_of(await self._read()))
+                self.link.reply(_steps_of(await read_message(self._call, wire.Reply)))
                 await readable(self.link.far_descriptor())
                 if (actions := self.link.next_actions()) is None:
                     return
-                await self._write(wire.Request(actions=actions))
+                await write_message(self._call, wire.Request(actions=actions))
         except Trouble as trouble:
             self.link.fail(trouble.text, trouble.ending)
 
@@ -197,13 +183,6 @@ def grpc_connection_class() -> type[NativeGrpcConnection | GrpcioConnection]:
             "Reinstall it with that variable set, or unset it."
         )
     return NativeGrpcConnection if is_built and wish != "OFF" else GrpcioConnection
-
-
-def _parse(data: bytes) -> wire.Reply:
-    try:
-        return wire.Reply.FromString(data)
-    except DecodeError:
-        raise Trouble("the server's reply is malformed: it is no Reply") from None
 
 
 def _steps_of(reply: wire.Reply) -> bytes:

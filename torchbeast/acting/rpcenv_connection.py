@@ -7,12 +7,12 @@ from typing import Any
 
 import grpc
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from torchbeast import _core
 from torchbeast.acting.connections import Connection
 from torchbeast.acting.dialing import Dialer
 from torchbeast.acting.event_loop import readable
+from torchbeast.acting.messages import read_message, write_message
 from torchbeast.acting.trouble import Trouble
 from torchbeast.envs import batched_env_pb2 as wire
 from torchbeast.envs import protocol, rpcenv
@@ -114,9 +114,7 @@ class StepJoiner:
 
 async def _write(call: Any, choice: np.int64) -> None:
     rpcenv.write_nest(choice, (action := rpcenv.Action()).nest_action)
-    # The next read says what is wrong.
-    with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
-        await call.write(action.SerializeToString())
+    await write_message(call, action)
 
 
 async def _half_close(call: Any) -> None:
@@ -128,13 +126,9 @@ async def _half_close(call: Any) -> None:
 
 async def _read(call: Any) -> Any:
     try:
-        if isinstance(data := await call.read(), bytes):
-            return rpcenv.Step.FromString(data)
-    except DecodeError:
-        raise Trouble("the server's reply is malformed: it is no Step") from None
-    except grpc.aio.AioRpcError as error:
-        if error.code() is grpc.StatusCode.UNIMPLEMENTED:
+        return await read_message(call, rpcenv.Step)
+    except Trouble:
+        if call.done() and await call.code() is grpc.StatusCode.UNIMPLEMENTED:
             words = "It is a gRPC server, but no env server. Fix its address."
             raise Trouble(words, _core.Ending.REFUSAL) from None
-        raise Trouble(f"the stream ended: {error.details()}") from None
-    raise Trouble("the stream ended: no reason")
+        raise
