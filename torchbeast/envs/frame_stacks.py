@@ -79,5 +79,4 @@ class FramePacker:
             header = np.array([protocol.OLDER_FRAMES_EVENT, len(envs)], np.uint32)
             events += [header, envs.astype(np.uint32), frames[envs, :, :-1]]
             expected[...] = frames[:, :, 1:]
-        parts = (part for a in block + events for part in (a.tobytes(), bytes(-a.nbytes % 8)))
-        return b"".join([*parts, writer.events])
+        return b"".join([*protocol.padded_bytes(block + events), writer.events])

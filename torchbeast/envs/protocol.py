@@ -1,7 +1,7 @@
 """The version, limits and byte layout of the batched env protocol (docs/protocol.md)."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +34,7 @@ OLDER_FRAMES_EVENT = 3
 REPLACEMENTS_EVENT = 4
 OPTIONS_EVENT = 1  # After actions.
 _EVENT_HEADER = struct.Struct("<II")
+MAX_OPTIONS_EVENT_BYTES = _EVENT_HEADER.size + MAX_OPTIONS_BYTES
 # For a message's tag and size, and the headers of frame stacks.
 _ENVELOPE_BYTES = 2**20
 
@@ -71,6 +72,13 @@ def _ping_options(keepalive: float | None) -> dict[str, int]:
 
 def padded(size: int) -> int:
     return (size + 7) // 8 * 8
+
+
+def padded_bytes(arrays: Iterable[Array]) -> Iterator[bytes]:
+    """The pieces that, joined, are `arrays` on the wire."""
+    for array in arrays:
+        yield array.tobytes()
+        yield bytes(-array.nbytes % 8)
 
 
 def size_of(leaves: Sequence[Leaf], count: int) -> int:

@@ -8,7 +8,7 @@ import struct
 
 from torchbeast.envs.faults import fault_text
 from torchbeast.envs.group import Group
-from torchbeast.envs.protocol import MAX_OPTIONS_BYTES, padded
+from torchbeast.envs.protocol import MAX_OPTIONS_EVENT_BYTES, padded
 from torchbeast.errors import EnvError, UsageError
 
 _HEADER = struct.Struct("<QQ")  # The size of the actions or the reply, and where that starts.
@@ -26,7 +26,7 @@ class SharedMemorySlot:
 
     def map(self, group: Group) -> memoryview:
         """Sizes the memory for `group`, and returns the part that holds its replies."""
-        self._reply_start = padded(_HEADER.size + group.actions_size + 8 + MAX_OPTIONS_BYTES)
+        self._reply_start = padded(_HEADER.size + group.actions_size + MAX_OPTIONS_EVENT_BYTES)
         size = self._reply_start + group.max_reply_size
         try:
             # Pages that were only promised would end in SIGBUS when they could not be had.
