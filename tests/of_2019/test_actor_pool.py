@@ -177,3 +177,11 @@ def test_a_close_during_the_very_first_inference_is_raised():
     batcher.close()
     with wire.raw_server(wire.counter) as address, pytest.raises(libtorchbeast.ClosedBatchingQueue):
         libtorchbeast.ActorPool(1, queue, batcher, [address], ()).run()
+
+
+def test_a_grpc_error_of_the_env_itself_ends_the_stream_with_its_text():
+    def connect():
+        raise grpc.RpcError("the simulator is down")
+
+    with old_server(connect) as address, pytest.raises(grpc.RpcError, match="simulator is down"):
+        wire.talk(address, [])

@@ -40,6 +40,17 @@ def test_our_learner_recognises_a_2019_server_and_trains_on_it(make_learner):
     assert {value for row in rows for value in ast.literal_eval(row["episode_returns"])} == {6}
 
 
+def test_a_grpc_server_of_another_kind_is_refused(make_learner):
+    def serve(requests, context):
+        context.abort(grpc.StatusCode.UNIMPLEMENTED, "no such method")
+
+    with (
+        wire.raw_server(serve) as address,
+        pytest.raises(torchbeast.UsageError, match="no env server"),
+    ):
+        make_learner(None, env_servers=address, num_servers=None)
+
+
 def test_our_learner_ends_each_stream_by_half_closing(make_learner, monkeypatch):
     monkeypatch.setattr(rpcenv, "GOODBYE_SECONDS", 60)
     with (
@@ -118,8 +129,9 @@ def test_an_exception_ends_a_2019_stream_with_its_text(where):
             assert caught.value.code() is grpc.StatusCode.INTERNAL
 
 
-def test_a_2019_learner_sees_each_atari_life_as_an_episode():
-    env, lengths, steps = AsOldApi(EnvFactory("BreakoutNoFrameskip-v4")), [], 0
+@pytest.mark.parametrize("name", ["BreakoutNoFrameskip-v4", "ale_py:ALE/Breakout-v5"])
+def test_a_2019_learner_sees_each_atari_life_as_an_episode(name):
+    env, lengths, steps = AsOldApi(EnvFactory(name)), [], 0
     assert (env.reset().shape, env.action_space.n) == ((4, 84, 84), 4)
     while len(lengths) < 7:
         frames, _, done, _ = env.step(np.array(1))

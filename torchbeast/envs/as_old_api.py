@@ -20,7 +20,7 @@ class AsOldApi:
     def __init__(
         self, factory: EnvFactory, env_index: int = 0, is_abandoned: threading.Event | None = None
     ) -> None:
-        is_atari = "NoFrameskip" in factory.name or factory.name.startswith("ALE/")
+        is_atari = "NoFrameskip" in factory.name or "ALE/" in factory.name
         hello = wire.Hello(
             env_indices=[env_index],
             seeds=[secrets.randbits(30)],
@@ -46,7 +46,7 @@ class AsOldApi:
     def step(self, action: Any) -> tuple[Any, float, bool, dict[str, Any]]:
         parts = zip(self._action_leaves, self._actions.flatten_up_to(action), strict=True)
         arrays = [np.asarray(value, leaf.dtype).reshape(leaf.shape) for leaf, value in parts]
-        self._group.step(b"".join(a.tobytes() + bytes(-a.nbytes % 8) for a in arrays))
+        self._group.step(b"".join(protocol.padded_bytes(arrays)))
         writer = self._group.writer
         is_done = bool(writer.terminated[0] or writer.truncated[0])
         return self._observe(), float(writer.reward[0]), is_done, {}

@@ -102,9 +102,10 @@ def serve_env(
             )
             if done:
                 length, total = 0, 0.0
-    except grpc.RpcError:
-        pass  # The learner has hung up.
     except ENV_EXCEPTIONS as error:
+        # An env that talks to its simulator over gRPC raises these too.
+        if isinstance(error, grpc.RpcError) and not context.is_active():
+            return  # The learner has hung up.
         is_worded = isinstance(error, EnvError | UsageError)
         text = str(error) if is_worded else traceback.format_exc().rstrip()
         logger.error("%s", text)
