@@ -173,6 +173,14 @@ def test_a_missing_backend_is_named(backend, words):
         pass
 
 
+def test_a_bad_master_port_is_named(monkeypatch):
+    variables = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "x"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(torchbeast.UsageError, match="MASTER_PORT"), collective.join("gloo"):
+        pass
+
+
 def go_wrong(rendezvous):
     errors = {}
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torchbeast.errors import CollectiveError, UsageError
 
 _TCP_URL = re.compile(r"tcp://\[?([\w.:-]+?)\]?:([0-9]{1,5})")
-_LOOPBACK = re.compile(r"localhost|127\.[0-9.]+")
+_LOOPBACK = re.compile(r"localhost|127\.[0-9.]+|::1")
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.002, 0.5
 _DIAL_SECONDS = 5.0
 
@@ -43,15 +43,17 @@ def open_store(url: str | None, rank: int, timeout: float) -> dist.Store:
             "WORLD_SIZE is set, but not where the ranks meet. Use torchrun, or give "
             "--rendezvous tcp://HOST:PORT or file://PATH."
         )
-    url = url or f"tcp://{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+    place = url or f"tcp://{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
     store: dist.Store
-    if url.startswith("file://"):
-        store = _file_store(Path(url.removeprefix("file://")))
-    elif (match := _TCP_URL.fullmatch(url)) and 0 < int(match[2]) < 2**16:
+    if place.startswith("file://"):
+        store = _file_store(Path(place.removeprefix("file://")))
+    elif (match := _TCP_URL.fullmatch(place)) and 0 < int(match[2]) < 2**16:
         host, port = match[1], int(match[2])
         store = _host_store(host, port) if hosts_it else _dial_store(host, port, timeout)
-    else:
+    elif url:
         raise UsageError(f"--rendezvous cannot be {url!r}. Write tcp://HOST:PORT or file://PATH.")
+    else:
+        raise UsageError(f"MASTER_ADDR and MASTER_PORT make {place!r}. Set a host and a port.")
     store.set_timeout(timedelta(seconds=timeout))
     return store
 
@@ -73,7 +75,8 @@ def _host_store(host: str, port: int) -> dist.Store:
     try:
         # Left to itself, a store listens on every interface.
         is_local = _LOOPBACK.fullmatch(host)
-        listener = socket.create_server((host, port)).detach() if is_local else None
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family).detach() if is_local else None
         return dist.TCPStore(
             host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener
         )
