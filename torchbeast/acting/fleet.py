@@ -154,7 +154,7 @@ class Fleet:
         await asyncio.gather(*(self._keepers[name].stop() for name in changed))
         for name in changed:
             host = self._keepers.pop(name).host
-            if name not in dealt:
+            if name not in names:
                 self.journal.say(logging.INFO, f"Dropped {host.name}, which is no longer listed.")
         for name, groups in dealt.items():
             if name not in self._keepers:

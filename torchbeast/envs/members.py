@@ -52,7 +52,7 @@ class Members:
                         f"--env {factory.name} makes vector envs of {count}, which cannot fill a "
                         f"group of {size}. Give it a num_envs argument, or set --num_actors (for "
                         f"--eval_interval, --eval_num_actors) to {count} times a multiple of the "
-                        "groups: two a server, or 8 in deterministic training."
+                        "groups: --groups_per_server a server, or 8 in deterministic training."
                     )
         self._firsts, self._spaces = list(self._envs), _spaces_of(self._envs[0])
         for first in self._envs:
