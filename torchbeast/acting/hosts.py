@@ -81,7 +81,7 @@ class LocalHost(Host):
     """A new process for each attempt."""
 
     name = "a local server"
-    _process: ServerProcess
+    _process: ServerProcess | None = None  # From `reach`, if it can start one, until `leave`.
 
     def __init__(self, pickled_factory: bytes, config: Config, address: str | None) -> None:
         self._address = address
@@ -99,24 +99,29 @@ class LocalHost(Host):
         await self._process.wait_until_listening()
 
     def connect(self, slot: int) -> Connection:
+        assert self._process
         if self._grpc_class:
             return self._grpc_class(Dialer(), self._process.address)
         return SharedMemoryConnection(self._process.address, slot, *self._process.slots[slot])
 
     async def inspect(self, group: str, seconds: float) -> wire.Activity | None:
+        assert self._process
         return await Dialer().inspect(self._process.address, group, seconds)
 
     async def wait_for_death(self) -> str:
+        assert self._process
         # A link would not show it if a fork of the server holds its socket.
         return await self._process.wait_for_exit()
 
     async def explain_loss(self) -> str | None:
-        with contextlib.suppress(TimeoutError, AttributeError):
-            return await asyncio.wait_for(self._process.wait_for_exit(0.005), 0.5)
+        if self._process:
+            with contextlib.suppress(TimeoutError):
+                return await asyncio.wait_for(self._process.wait_for_exit(0.005), 0.5)
         return None
 
     async def leave(self, is_hung: bool) -> None:
-        if process := vars(self).pop("_process", None):
+        process, self._process = self._process, None
+        if process:
             await process.close(_HUNG_SECONDS if is_hung else None)
 
 
