@@ -62,9 +62,9 @@ def open_channel(
                 backend = choose_backend(backend, device)
                 _form_process_group(meeting, backend, timeout, checks, cleanup)
             device = torch.device("cpu") if backend in HOST_BACKENDS else device
-            group = dist.group.WORLD
-            channel = Channel(group, meeting.rank, meeting.size, device, timeout, checks, meeting)
-            del group
+            channel = Channel(
+                dist.group.WORLD, meeting.rank, meeting.size, device, timeout, checks, meeting
+            )
         cleanup.callback(channel.close)
         _worlds.append(Group(channel))
         cleanup.callback(_worlds.remove, world())

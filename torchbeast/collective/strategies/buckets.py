@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -71,3 +71,7 @@ class Buckets:
 
     def _describe(self, index: int) -> str:
         return f"an update's sync (bucket {index}, of {len(self._buckets[index])} values)"
+
+
+# Takes `like` and `num_integers`.
+MakeBuckets = Callable[[Sequence[Tensor], int], Buckets]

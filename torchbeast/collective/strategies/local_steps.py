@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from torchbeast.collective.strategies.buckets import MakeBuckets
 from torchbeast.collective.strategies.strategy import ComputeLoss, Outcome, Strategy, Tally
-from torchbeast.collective.strategies.summed_gradients import MakeBuckets
 
 
 class LocalSteps(Strategy):

@@ -1,16 +1,13 @@
 """Every step sums the ranks' gradients, so their weights never differ."""
 
 import functools
-from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from torchbeast.collective.strategies.buckets import Buckets
+from torchbeast.collective.strategies.buckets import MakeBuckets
 from torchbeast.collective.strategies.strategy import ComputeLoss, Outcome, Strategy, Tally
 from torchbeast.errors import UsageError
-
-MakeBuckets = Callable[[Sequence[Tensor], int], Buckets]
 
 
 class SummedGradients(Strategy):
