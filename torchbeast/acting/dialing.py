@@ -85,8 +85,8 @@ async def _wait_for_names(dialer: Dialer, entries: Sequence[str], timeout: float
     troubles: dict[str, Trouble] = {}
     while (left := start + timeout - time.monotonic()) > 0:
         addresses = list_servers(entries)
-        asked = (dialer.describe(address, min(left, ANSWER_SECONDS)) for address in addresses)
-        answers = await asyncio.gather(*asked, return_exceptions=True)
+        seconds = min(left, ANSWER_SECONDS)
+        answers = await asyncio.gather(*(_ask(dialer, at, seconds) for at in addresses))
         pairs = list(zip(addresses, answers, strict=True))
         if names := {at: printable(it.env) for at, it in pairs if isinstance(it, wire.Description)}:
             return names
@@ -113,6 +113,13 @@ async def _wait_for_names(dialer: Dialer, entries: Sequence[str], timeout: float
         f"Start one with `polybeast_env --address {address}`, or fix --env_servers, "
         "--connect_timeout or, if it uses TLS, --tls_ca and --tls_cert."
     )
+
+
+async def _ask(dialer: Dialer, address: str, seconds: float) -> wire.Description | Trouble:
+    try:
+        return await dialer.describe(address, seconds)
+    except Trouble as trouble:
+        return trouble
 
 
 def _trouble_of(error: grpc.aio.AioRpcError) -> Trouble:

@@ -54,7 +54,9 @@ def read_ending(folder: Path, rank: int, status: int = 0) -> Ending:
         return pickle.loads(path.read_bytes())
     if -status in (signal.SIGTERM, *WARNING_SIGNALS):
         return Ending(signal.Signals(-status), _WAS_STOPPED)
-    how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
+    names = {number.value: number.name for number in signal.Signals}
+    killer = names.get(-status, f"signal {-status}")
+    how = f"was killed by {killer}" if status < 0 else f"exited with {status}"
     return Ending(CollectiveError(f"Rank {rank} {how}."), _DIED)
 
 

@@ -21,7 +21,7 @@ class SharedMemoryLink : public Link {
   // UTF-8 text for a reply.
   static constexpr char kSteps = 0;
 
-  // Duplicates both descriptors. The server must have sized `memory`.
+  // Duplicates the socket and maps `memory`, which the server must have sized.
   SharedMemoryLink(int memory, int socket);
   ~SharedMemoryLink() override;
 

@@ -88,8 +88,9 @@ void read_replacements(Reader& reader, size_t count, size_t num_envs, StepsReply
 }  // namespace
 
 std::string options_event(const std::string& json) {
+  constexpr uint32_t kOptionsKind = 1;  // Requests number their events apart from replies.
   std::string bytes(sizeof(EventHeader), '\0');
-  store(bytes.data(), EventHeader{1, static_cast<uint32_t>(json.size())});
+  store(bytes.data(), EventHeader{kOptionsKind, static_cast<uint32_t>(json.size())});
   bytes += json;
   bytes.resize(padded(bytes.size()));
   return bytes;
