@@ -10,7 +10,7 @@ namespace torchbeast {
 namespace {
 
 // Below this many results, handing the GIL over takes longer than the work.
-constexpr size_t kResultsWorthTheGil = size_t{1} << 16;
+constexpr size_t kResultsWorthTheGil = size_t{1} << 16U;
 
 Dense layer_of(const Floats& input, const Floats& weight) {
   require(weight.ndim() == 2 && weight.size() > 0 && input.ndim() > 0);

@@ -30,7 +30,7 @@ inline float small_exp(float x) {
   }
   uint32_t bits = 0;
   std::memcpy(&bits, &shifted, sizeof(bits));
-  bits = (bits + 127) << 23;
+  bits = (bits + 127) << 23U;
   float power = 0;
   std::memcpy(&power, &bits, sizeof(power));
   return series * power;

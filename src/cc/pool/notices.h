@@ -37,7 +37,7 @@ struct Notice {
 class Notices {
  public:
   // Only replacements can come without end. Past this many unread, they are dropped.
-  static constexpr size_t kLimit = size_t{1} << 16;
+  static constexpr size_t kLimit = size_t{1} << 16U;
 
   void post(Notice notice) {
     const std::scoped_lock lock(mutex_);
