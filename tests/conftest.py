@@ -1,4 +1,7 @@
+import signal
+
 import hypothesis
+import psutil
 import pytest
 
 import torchbeast
@@ -13,6 +16,21 @@ hypothesis.settings.load_profile("seeded")
 def private_home(tmp_path, monkeypatch):
     """Keeps the default --savedir out of the real home folder."""
     monkeypatch.setenv("HOME", str(tmp_path))
+
+
+@pytest.fixture(autouse=True)
+def same_ctrl_c_handler():
+    """One that a test left behind would break a later test."""
+    handler = signal.getsignal(signal.SIGINT)
+    yield
+    assert signal.signal(signal.SIGINT, handler) == handler
+
+
+@pytest.fixture
+def children():
+    """Lists this test's child processes. Libraries keep helpers from earlier tests."""
+    earlier = psutil.Process().children()
+    return lambda: [child for child in psutil.Process().children() if child not in earlier]
 
 
 @pytest.fixture

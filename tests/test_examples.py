@@ -65,13 +65,13 @@ def test_only_the_curriculum_solves_the_corridor(launcher, flags, score, run_dir
 
 
 @pytest.mark.slow
-def test_the_sweep_prunes_and_leaves_nothing_between_trials(monkeypatch):
+def test_the_sweep_prunes_and_leaves_nothing_between_trials(monkeypatch, children):
     monkeypatch.syspath_prepend(EXAMPLES)
     process, left = psutil.Process(), []
 
     def note(study, trial):
         ours = [t for t in threading.enumerate() if t.name.startswith("torchbeast")]
-        assert (process.children(), ours) == ([], [])
+        assert (children(), ours) == ([], [])
         gc.collect()
         left.append(process.num_fds())
 

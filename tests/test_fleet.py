@@ -259,7 +259,7 @@ def test_a_containers_quotas_set_the_servers_and_the_memory(
 @pytest.mark.slow
 def test_too_little_shared_memory_is_named_with_the_size_needed():
     limited = ["-c", 'ulimit -f 1000 && exec "$@"', "-", *command("polybeast")]
-    flags = ["--env", "support.envs:Frames", "--num_servers", "1"]
+    flags = ["--env", "support.envs:Frames", "--num_servers", "1", "--groups_per_server", "2"]
     result = subprocess.run(
         ["bash", *limited, *flags], cwd=TESTS, text=True, capture_output=True, timeout=DEADLINE
     )

@@ -131,6 +131,16 @@ def test_ctrl_c_ends_the_loop_saves_and_then_reaches_the_caller(make_learner):
     assert signal.getsignal(signal.SIGINT) is handler
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (1, 2, 0)])
+def test_learners_closed_in_any_order_give_ctrl_c_back(make_learner, order):
+    handler = signal.getsignal(signal.SIGINT)
+    learners = [make_learner(envs.Counter) for _ in order]
+    for index in order:
+        assert signal.getsignal(signal.SIGINT) is not handler
+        learners[index].close()
+    assert signal.getsignal(signal.SIGINT) is handler
+
+
 def test_a_seed_fixes_the_first_weights_and_the_envs_streams(make_learner):
     def start(seed, **settings):
         with make_learner(envs.Seeded, seed=seed, batch_size=4, **settings) as learner:

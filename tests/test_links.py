@@ -115,10 +115,10 @@ def test_builds_steps_and_closes_each_env_on_one_thread(link, linked, tmp_path):
         assert (int(pid) == os.getpid()) == (has_torch == "True") == (link == "in-process")
 
 
-def test_leaves_no_process_thread_or_shared_memory(linked):
+def test_leaves_no_process_thread_or_shared_memory(linked, children):
     with linked(envs.Counter) as learner:
         take(learner, 3)
-    assert psutil.Process().children() == []
+    assert children() == []
     assert not [t for t in threading.enumerate() if t.name.startswith("torchbeast")]
     assert not [m for m in psutil.Process().memory_maps() if "memfd:torchbeast" in m.path]
 

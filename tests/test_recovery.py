@@ -84,19 +84,19 @@ def test_a_flood_of_faults_is_counted_and_told_once(make_learner):
     ],
 )
 def test_a_local_server_that_dies_or_hangs_is_named_and_restarted(
-    make_learner, tmp_path, how, words
+    make_learner, children, tmp_path, how, words
 ):
     ledger, settings = Ledger(), {"num_servers": 4, "num_actors": 8, "step_timeout": 3}
     with make_learner(Traced, Uniform, env_kwargs={"cues": str(tmp_path)}, **settings) as learner:
         ledger.follow(learner, lambda: ledger.has_stepped(range(8)))
-        servers = psutil.Process().children()
+        servers = children()
         if isinstance(how, str):
             (tmp_path / "5").write_text(how)
         else:
             servers[0].send_signal(how)
         ledger.follow(learner, lambda: sum(ledger.has_stepped([e], 2) for e in range(8)) == 2)
         (dead,) = (server for server in servers if not server.is_running())
-        assert len(psutil.Process().children()) == 4
+        assert len(children()) == 4
     assert f"Lost local server {dead.pid}: " in messages(learner)
     assert words in messages(learner)
     assert sorted(map(len, ledger.lives.values())) == [1] * 6 + [2] * 2

@@ -2,7 +2,6 @@
 
 import itertools
 
-import psutil
 import pytest
 import torch
 from support import envs
@@ -112,7 +111,7 @@ def test_a_native_vector_env_is_reset_with_new_options(make_learner):
     torch.testing.assert_close(steps.observation[steps.first].unique(), torch.tensor([0.01]))
 
 
-def test_options_survive_a_restart_and_a_resume(make_learner):
+def test_options_survive_a_restart_and_a_resume(children, make_learner):
     def first_levels(learner):
         return {own[0] for own in levels_of(take_until_each_env_has(learner, 1)).values()}
 
@@ -120,7 +119,7 @@ def test_options_survive_a_restart_and_a_resume(make_learner):
     with make_learner(envs.Obedient, Uniform, **settings) as learner:
         take_until_each_env_has(learner, 10)
         learner.env_options = {"level": 5}
-        psutil.Process().children()[0].kill()
+        children()[0].kill()
         for rollout in learner.rollouts():
             rows = rollout.steps.observation
             if (is_new := (rows[..., 1] == 0) & (rows[..., 2] == 0)).any():

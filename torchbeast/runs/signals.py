@@ -35,7 +35,7 @@ class StopSignals:
     def release(self, error: BaseException | None) -> None:
         """Puts the earlier handlers back, and hands them the signal that was held."""
         while self._earlier:
-            signal.signal(*self._earlier.popitem())
+            self._step_aside(*self._earlier.popitem())
         # When one learner fails, torchrun sends all SIGTERM, which must not hide the error.
         is_an_echo = error is not None and self._is_launched and self.received == signal.SIGTERM
         # The signal's exit status would say that the run was saved.
@@ -46,6 +46,17 @@ class StopSignals:
             traceback.print_exception(error)
         with requeue_only_if(self._saves):
             pass_on(self.received)
+
+    def _step_aside(self, number: signal.Signals, earlier: Any) -> None:
+        """Learners of one process may close in any order, so later ones may be on top."""
+        handler = signal.getsignal(number)
+        while isinstance(later := getattr(handler, "__self__", None), StopSignals):
+            if later is self or number not in later._earlier:
+                break
+            if (handler := later._earlier[number]) == self._note:
+                later._earlier[number] = earlier
+                return
+        signal.signal(number, earlier)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self.adopt(signal.Signals(number))
