@@ -40,7 +40,10 @@ if(TORCHBEAST_HAS_GRPC)
   target_compile_definitions(pool PUBLIC TORCHBEAST_NATIVE_GRPC)
 endif()
 
-add_library(kernels STATIC src/cc/kernels/dense.cc src/cc/kernels/kernels.cc)
+add_library(kernels STATIC
+  src/cc/kernels/dense.cc
+  src/cc/kernels/kernels.cc
+  src/cc/kernels/mlp_policy.cc)
 target_include_directories(kernels PUBLIC src/cc)
 target_link_libraries(kernels PRIVATE warnings)
 # Otherwise a loop with a comparison is not vectorised, nor a product fused with its sum.

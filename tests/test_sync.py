@@ -64,7 +64,10 @@ def watch_an_update(settings):
 
     with torchbeast.Learner(envs.Counter, config=torchbeast.Config(**settings)) as learner:
         rollout = next(learner.rollouts())
-        learner.agent.encoder.layers[0].weight.register_hook(lambda _: events.append("first layer"))
+        first = learner.agent.encoder.layers[0]
+        first.weight.register_hook(lambda _: events.append("first layer"))
+        # Without a hook, one kernel would give all the gradients at once.
+        first.register_forward_hook(lambda *_: None)
         dist.all_reduce = spy
         learner.update(rollout)
         dist.all_reduce = all_reduce

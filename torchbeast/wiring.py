@@ -6,15 +6,18 @@ from pathlib import Path
 from torchbeast.acting.actor import Actor
 from torchbeast.acting.devices import Devices
 from torchbeast.acting.fleet import Fleet
+from torchbeast.acting.native_actor import NativeActor
 from torchbeast.acting.schedules import ThreadedActor, TurnTakingActor
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.building import build_agent
+from torchbeast.agents.networks import as_plain_mlp
 from torchbeast.agents.tuning import tuned
 from torchbeast.announcement import announce
 from torchbeast.collective.backends import choose_device
 from torchbeast.collective.joining import open_channel, world
 from torchbeast.collective.meeting import Meeting
 from torchbeast.collective.replicas import check_same_model, copy_from_first
+from torchbeast.config import Config
 from torchbeast.evaluation.periodic import Examiner
 from torchbeast.learning import compute
 from torchbeast.learning.update import Updater
@@ -71,9 +74,7 @@ def wire(
     parts.enter_context(tuned(agent, config))
     devices = Devices(device, config.acting_device, config.cuda_streams)
     # Its copy of the agent is made before --shard takes hold of the parameters.
-    actor = (TurnTakingActor if config.deterministic else ThreadedActor)(
-        agent, fleet, config, plan.share, devices
-    )
+    actor = _kind_of_actor(agent, config, devices)(agent, fleet, config, plan.share, devices)
     parts.callback(actor.close)
     if not config.disable_checkpoint:
         check_loadable(agent.state_dict())
@@ -112,6 +113,14 @@ def wire(
     for words in news:
         run.say(words)
     return agent, actor, run
+
+
+def _kind_of_actor(agent: Agent, config: Config, devices: Devices) -> type[Actor]:
+    if config.deterministic:
+        return TurnTakingActor
+    # torch's profiler would see nothing of native acting.
+    is_native = devices.acting.type == "cpu" and not config.write_profiler_trace
+    return NativeActor if is_native and as_plain_mlp(agent) else ThreadedActor
 
 
 def _open_directory(

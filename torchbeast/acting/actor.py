@@ -86,8 +86,8 @@ class Actor:
         with span("publishing"), self._weights_lock, torch.inference_mode():
             self._waiting_seconds += time.monotonic() - start
             _copy_weights(self._modules, self._source_modules)
-            self._devices.note_new_weights()
             self._version = version
+            self._note_new_weights()
         if not self._has_begun:
             self._has_begun = True
             self.take_times()
@@ -141,6 +141,9 @@ class Actor:
         if self._end():
             del self._pool, self._store, self._views
 
+    def _note_new_weights(self) -> None:
+        self._devices.note_new_weights()
+
     def _begin(self) -> None:
         pass
 
@@ -174,10 +177,7 @@ class Actor:
             _copy_result(result, structure, outputs)
             self._acting_seconds += time.monotonic() - start
         if not np.isfinite(self._log_prob[:count]).all():
-            raise UsageError(
-                "The agent's policy is NaN or infinite. Look for the cause in its forward, "
-                "or lower --learning_rate."
-            )
+            raise non_finite_policy()
         self._pool.answer(version)
         return True
 
@@ -187,6 +187,13 @@ class Actor:
         state, next_state = optree.tree_map(lambda x: x[:count], (self._state, self._next_state))
         outputs, structure = optree.tree_flatten((answers, next_state))
         return (steps, state), structure, outputs
+
+
+def non_finite_policy() -> UsageError:
+    return UsageError(
+        "The agent's policy is NaN or infinite. Look for the cause in its forward, "
+        "or lower --learning_rate."
+    )
 
 
 @contextlib.contextmanager

@@ -34,13 +34,16 @@ class ThreadedActor(Actor):
             self._thread.join(_STOP_SECONDS)
         return not (self._thread and self._thread.is_alive())
 
+    def _answer_batches(self) -> None:
+        while self._answer_batch():
+            pass
+
     def _run(self) -> None:
         # A new thread would otherwise let MKL use every core, until torch next sets its count.
         torch.set_num_threads(torch.get_num_threads())
         try:
             with as_acting(), self._devices.acting_stream():
-                while self._answer_batch():
-                    pass
+                self._answer_batches()
         except BaseException as error:
             self._error = error
             self._pool.close()

@@ -91,6 +91,11 @@ class Agent(nn.Module):
         """`loss`, for a caller that needs no more than the first derivative of the scalar."""
         if getattr(self.loss, "__func__", None) is not Agent.loss:
             return self.loss(rollout)
+        return self._stock_loss_to_minimise(rollout)
+
+    def _stock_loss_to_minimise(
+        self, rollout: Rollout
+    ) -> tuple[Tensor, Mapping[str, Tensor | float]]:
         output, _ = self(rollout.steps, rollout.state)
         logits, value = logits_for_kernels(output.policy), output.value
         reward = self.reward(rollout)

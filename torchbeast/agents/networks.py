@@ -1,7 +1,7 @@
 """The stock networks."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,9 +9,10 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from torchbeast.agents.actor_critic import ActorCritic, with_clipped_reward
-from torchbeast.agents.data import Step
+from torchbeast.agents.data import Rollout, Step
 from torchbeast.agents.encoder import SMALLEST_NATURE_SIDE, SMALLEST_SIDE, Encoder
 from torchbeast.agents.inputs import FlatInput, ImageInput
+from torchbeast.agents.plain_mlp import PlainMlp
 from torchbeast.agents.policy_head import start_even
 from torchbeast.config import Config
 from torchbeast.envs.spaces import flatten_actions, has_box
@@ -49,6 +50,19 @@ class Mlp(ActorCritic):
 
     def value_features(self, step: Step, hidden: Tensor) -> Tensor:
         return hidden if self.value_encoder is None else self.value_encoder(step.observation)
+
+    def _stock_loss_to_minimise(
+        self, rollout: Rollout
+    ) -> tuple[Tensor, Mapping[str, Tensor | float]]:
+        # Once NumPy has seen the weights, sharding can no longer free them.
+        if not self.config.shard and (mlp := as_plain_mlp(self)) and mlp.takes(rollout.steps):
+            return mlp.loss(rollout, self.config, self.reward(rollout))
+        return super()._stock_loss_to_minimise(rollout)
+
+
+def as_plain_mlp(agent: nn.Module) -> PlainMlp | None:
+    """A subclass may compute anything."""
+    return PlainMlp.of(agent) if type(agent) is Mlp else None
 
 
 class SmallConv(ActorCritic):

@@ -32,25 +32,30 @@ def fast_tanh_(x: Tensor) -> Tensor:
     return x
 
 
+def fits_dense_kernel(layer: Any) -> bool:
+    return (
+        layer.in_features * layer.out_features <= _MAX_KERNEL_WEIGHTS
+        and layer.out_features % _core.DENSE_WIDTH == 0
+        and layer.bias is not None
+    )
+
+
 def _suits_dense_kernel(layer: nn.Module, x: Tensor) -> bool:
     # A layer that a user has replaced or hooked must really be called.
-    if type(layer) is not nn.Linear or _is_hooked(layer):
+    if type(layer) is not nn.Linear or is_hooked(layer):
         return False
     # Once NumPy has seen the weights, sharding can no longer free them.
     if getattr(layer, "_is_fsdp_managed_module", False):
         return False
-    inputs, outputs = layer.in_features, layer.out_features
     return (
-        inputs * outputs <= _MAX_KERNEL_WEIGHTS
-        and x.shape[-1] == inputs  # torch's error gives the shapes.
-        and outputs % _core.DENSE_WIDTH == 0
-        and (inputs % _core.DENSE_WIDTH == 0 or not x.requires_grad)
-        and layer.bias is not None
+        fits_dense_kernel(layer)
+        and x.shape[-1] == layer.in_features  # torch's error gives the shapes.
+        and (layer.in_features % _core.DENSE_WIDTH == 0 or not x.requires_grad)
         and not torch.is_autocast_enabled("cpu")
     )
 
 
-def _is_hooked(layer: nn.Module) -> bool:
+def is_hooked(layer: nn.Module) -> bool:
     return bool(
         layer._forward_hooks
         or layer._forward_pre_hooks

@@ -1,16 +1,20 @@
 """A stock loss and its gradient in one C++ pass, for a categorical policy on the CPU."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from torchbeast import _core
 from torchbeast.config import Config
 
 if TYPE_CHECKING:
     from torchbeast.agents.data import Rollout
+
+Floats = NDArray[np.float32]
 
 
 def fused_loss(
@@ -20,28 +24,47 @@ def fused_loss(
     if config.shard:
         # Either may be a view of a parameter, whose storage could not be freed once NumPy saw it.
         logits, value = logits.clone(), value.clone()
-    gradients = logits.new_empty(logits.shape), value.new_empty(value.shape)
+    arrays = logits.numpy(force=True), value.numpy(force=True)
+    terms, *gradients = loss_gradients(*arrays, rollout, config, reward)
+    return with_known_gradients(sum(terms.values()), (logits, value), gradients), terms
+
+
+def loss_gradients(
+    logits: Floats, value: Floats, rollout: "Rollout", config: Config, reward: Tensor
+) -> tuple[dict[str, float], Floats, Floats]:
+    """The terms of the loss, and the gradient of their sum by `logits` and by `value`."""
+    of_logits, of_value = np.empty(logits.shape, np.float32), np.empty(value.shape, np.float32)
     per_step = rollout.action, rollout.log_prob, reward, rollout.terminated, rollout.valid
     terms = _core.write_loss_gradients(
-        *(tensor.numpy(force=True) for tensor in (logits, value, *per_step)),
+        logits,
+        value,
+        *(tensor.numpy(force=True) for tensor in per_step),
         config.discounting,
         config.trace_lambda,
         config.baseline_cost,
         config.entropy_cost,
         config.clip_ratio * (config.loss == "appo"),
-        *(gradient.numpy() for gradient in gradients),
+        of_logits,
+        of_value,
     )
-    loss = _KnownGradients.apply(logits, value, sum(terms), gradients)
-    return loss, dict(zip(("pg_loss", "baseline_loss", "entropy_loss"), terms, strict=True))
+    names = "pg_loss", "baseline_loss", "entropy_loss"
+    return dict(zip(names, terms, strict=True)), of_logits, of_value
+
+
+def with_known_gradients(
+    loss: float, inputs: Sequence[Tensor], gradients: Sequence[Floats]
+) -> Tensor:
+    """A scalar whose first derivative by each of `inputs` is as given."""
+    return _KnownGradients.apply(loss, gradients, *inputs)
 
 
 class _KnownGradients(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, logits: Tensor, _value: Tensor, loss: float, known: Any) -> Tensor:
+    def forward(context: Any, loss: float, known: Sequence[Floats], *inputs: Tensor) -> Tensor:
         context.known = known
-        return logits.new_full((), loss)
+        return inputs[0].new_full((), loss)
 
     @staticmethod
-    @once_differentiable
     def backward(context: Any, scale: Tensor) -> Any:
-        return *(gradient * scale for gradient in context.known), None, None
+        factor = scale.item()
+        return None, None, *(torch.from_numpy(gradient * factor) for gradient in context.known)

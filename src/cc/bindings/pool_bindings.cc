@@ -1,15 +1,20 @@
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <array>
 #include <chrono>
+#include <cmath>
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "bindings/arrays.h"
 #include "bindings/bindings.h"
+#include "kernels/mlp_policy.h"
 #include "pool/actor_pool.h"
 #include "pool/rollout_store.h"
 
@@ -52,6 +57,28 @@ class BorrowingPool : private Loan, public ActorPool {
                   {capacity, borrow(steps), borrow(state), borrow(answers), borrow(next_state)},
                   lockstep) {}
 };
+
+// The arrays are the pool's own. Returns true once it is closed, or false at a NaN.
+bool answer_with(BorrowingPool& pool, MlpPolicy& policy, const Floats& observation,
+                 Array<int64_t> action, Floats log_prob) {
+  require(observation.ndim() == 2 && observation.shape(0) == action.size());
+  require(log_prob.size() == action.size());
+  const auto capacity = static_cast<size_t>(action.size());
+  const auto inputs = static_cast<size_t>(observation.shape(1));
+  const float* seen = observation.data();
+  int64_t* actions = action.mutable_data();
+  float* log_probs = log_prob.mutable_data();
+  const py::gil_scoped_release release;
+  while (const auto rows = pool.next_batch(std::numeric_limits<double>::infinity())) {
+    require(*rows <= capacity);
+    const int64_t version = policy.act(seen, *rows, inputs, actions, log_probs);
+    if (!std::all_of(log_probs, log_probs + *rows, [](float x) { return std::isfinite(x); })) {
+      return false;
+    }
+    pool.answer(version);
+  }
+  return true;
+}
 
 std::vector<double> episode_returns(const RolloutSummary& summary) {
   std::vector<double> returns;
@@ -166,6 +193,8 @@ void bind_pool(py::module_& module) {
       .def("notice_descriptor", [](BorrowingPool& pool) { return pool.notices().descriptor(); })
       .def("take_notices", [](BorrowingPool& pool) { return pool.notices().take(); })
       .def("next_batch", &ActorPool::next_batch, py::arg("timeout"), WithoutGil())
+      .def("answer_with", &answer_with, py::arg("policy"), py::arg("observation").noconvert(),
+           py::arg("action").noconvert(), py::arg("log_prob").noconvert())
       .def("answer", &ActorPool::answer, py::arg("policy_version"), WithoutGil())
       .def("close", &ActorPool::close);
 }

@@ -70,6 +70,31 @@ WIDEST_VECTORS void undo_tanh(const float* result, const float* gradient, size_t
   }
 }
 
+WIDEST_VECTORS void write_dots(const Dense& layer, const float* bias, float* result) {
+  using Half = float __attribute__((vector_size(32)));
+  using Quarter = float __attribute__((vector_size(16)));
+  for (size_t row = 0; row < layer.rows; ++row) {
+    for (size_t output = 0; output < layer.outputs; ++output) {
+      Vector sum{};
+      for (size_t at = 0; at < layer.inputs; at += kLanes) {
+        Vector left{};
+        Vector right{};
+        std::memcpy(&left, layer.input + (row * layer.inputs) + at, sizeof(left));
+        std::memcpy(&right, layer.weight + (output * layer.inputs) + at, sizeof(right));
+        sum += left * right;
+      }
+      // In halves, because a loop over the lanes would add them one by one.
+      std::array<Half, 2> halves{};
+      std::memcpy(halves.data(), &sum, sizeof(sum));
+      const Half half = halves[0] + halves[1];
+      std::array<Quarter, 2> quarters{};
+      std::memcpy(quarters.data(), &half, sizeof(half));
+      const Quarter last = quarters[0] + quarters[1];
+      *result++ = bias[output] + ((last[0] + last[2]) + (last[1] + last[3]));
+    }
+  }
+}
+
 void transpose(const float* matrix, size_t height, size_t width, float* result) {
   for (size_t column = 0; column < width; ++column) {
     for (size_t row = 0; row < height; ++row) *result++ = matrix[(row * width) + column];
@@ -92,6 +117,10 @@ void dense_tanh(const Dense& layer, const float* bias, float* result) {
   }
 }
 
+void narrow_dense(const Dense& layer, const float* bias, float* result) {
+  write_dots(layer, bias, result);
+}
+
 void dense_tanh_gradients(const Dense& layer, const float* result, const float* gradient,
                           const DenseGradients& out) {
   const auto [rows, inputs, outputs, input, weight] = layer;
@@ -110,6 +139,23 @@ void dense_tanh_gradients(const Dense& layer, const float* result, const float* 
     add_product({count, outputs, inputs, before.data(), outputs, 1, weight, block});
   }
   transpose(by_input.data(), inputs, outputs, out.weight);
+}
+
+void narrow_dense_gradients(const Dense& layer, const float* gradient, const DenseGradients& out) {
+  const auto [rows, inputs, outputs, input, weight] = layer;
+  std::fill_n(out.weight, outputs * inputs, 0.0F);
+  std::fill_n(out.bias, outputs, 0.0F);
+  for (size_t top = 0; top < rows; top += kBlockRows) {
+    const size_t count = std::min(kBlockRows, rows - top);
+    const float* own = gradient + (top * outputs);
+    for (size_t row = 0; row < count; ++row) {
+      for (size_t at = 0; at < outputs; ++at) out.bias[at] += own[(row * outputs) + at];
+    }
+    add_product({outputs, count, inputs, own, 1, outputs, input + (top * inputs), out.weight});
+    float* block = out.input + (top * inputs);
+    std::fill_n(block, count * inputs, 0.0F);
+    add_product({count, outputs, inputs, own, outputs, 1, weight, block});
+  }
 }
 
 }  // namespace torchbeast

@@ -20,6 +20,9 @@ struct Dense {
 // `result` is [rows, outputs].
 void dense_tanh(const Dense& layer, const float* bias, float* result);
 
+// With no tanh, for a head: any number of outputs, but inputs in multiples of kDenseWidth.
+void narrow_dense(const Dense& layer, const float* bias, float* result);
+
 struct DenseGradients {
   float* input = nullptr;  // May stay null.
   float* weight = nullptr;
@@ -29,5 +32,8 @@ struct DenseGradients {
 // From the `result` of dense_tanh and the `gradient` of that.
 void dense_tanh_gradients(const Dense& layer, const float* result, const float* gradient,
                           const DenseGradients& out);
+
+// From the `gradient` of narrow_dense's result. `out.input` may not be null.
+void narrow_dense_gradients(const Dense& layer, const float* gradient, const DenseGradients& out);
 
 }  // namespace torchbeast

@@ -71,7 +71,9 @@ class Strategy:
 
     def _clip_and_step(self, max_norm: float) -> tuple[float, bool]:
         gradients = [p.grad for p in self._parameters if p.grad is not None]
-        total = torch.nn.utils.get_total_norm(gradients)
+        # get_total_norm, less its sorting by device, which is a tenth of a small update.
+        norms = torch._foreach_norm(gradients) if gradients else [torch.zeros(())]
+        total = torch.linalg.vector_norm(torch.stack(norms))
         if math.isfinite(grad_norm := total.item()):
             if grad_norm > max_norm:
                 torch.nn.utils.clip_grads_with_norm_(self._parameters, max_norm, total)

@@ -1,0 +1,40 @@
+"""Acts for the stock MLP in C++. In Python, acting and learning would take turns at the GIL."""
+
+import functools
+
+import torch
+
+from torchbeast import _core
+from torchbeast.acting.actor import non_finite_policy
+from torchbeast.acting.schedules import ThreadedActor
+from torchbeast.agents.plain_mlp import PlainMlp
+from torchbeast.learning.fused_loss import Floats
+from torchbeast.learning.timing import Times
+
+
+class NativeActor(ThreadedActor):
+    """For an agent that is a `PlainMlp`."""
+
+    @functools.cached_property
+    def _policy(self) -> _core.MlpPolicy:
+        return _core.MlpPolicy(seed=int(torch.randint(2**62, ())))
+
+    @functools.cached_property
+    def _weights(self) -> list[tuple[Floats, Floats]]:
+        """Views of the acting copy's."""
+        mlp = PlainMlp.of(self._agent)
+        assert mlp
+        return mlp.acting_arrays()
+
+    def take_times(self) -> Times:
+        self._acting_seconds = self._policy.seconds_in_act
+        return super().take_times()
+
+    def _note_new_weights(self) -> None:
+        self._policy.load(self._weights, self._version)
+
+    def _answer_batches(self) -> None:
+        action, log_prob, _ = self._answers
+        rows = self._steps.observation[0].reshape(action.shape[1], -1)
+        if not self._pool.answer_with(self._policy, rows.numpy(), action.numpy(), log_prob.numpy()):
+            raise non_finite_policy()

@@ -1,0 +1,97 @@
+"""The stock MLP, when all of it is work for the kernels, as arrays that they take."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from torchbeast import _core
+from torchbeast.agents.data import Rollout, Step
+from torchbeast.agents.encoder import Encoder
+from torchbeast.agents.policy_head import MASK_KEY, PolicyHead
+from torchbeast.agents.tanh_layers import fits_dense_kernel, is_hooked
+from torchbeast.config import Config
+from torchbeast.learning.compute import HAS_AVX512, is_plain_cpu_float, suits_kernels
+from torchbeast.learning.fused_loss import Floats, loss_gradients, with_known_gradients
+
+
+class PlainMlp(NamedTuple):
+    """Tanh layers on a vector, then a categorical policy and a value."""
+
+    layers: Sequence[nn.Linear]
+    policy: nn.Linear
+    value: nn.Linear
+
+    @staticmethod
+    def of(mlp: Any) -> "PlainMlp | None":
+        """None if a setting, or what a user has done to it, makes `mlp` any more than that."""
+        if type(encoder := mlp.encoder) is not Encoder:
+            return None
+        space, config = mlp.observation_space, mlp.config
+        layers: list[Any] = list(encoder.layers)
+        policy, value = mlp.policy, mlp.baseline
+        is_plain = (
+            HAS_AVX512
+            and isinstance(space, spaces.Box)
+            and space.dtype == np.float32
+            and len(space.shape) < 3
+            and isinstance(mlp.action_space, spaces.Discrete)
+            and MASK_KEY not in config.info_keys
+            and mlp.core is mlp.value_encoder is None
+            and layers
+            and all(type(x) is nn.Linear and fits_dense_kernel(x) for x in layers)
+            and (type(policy), type(value)) == (PolicyHead, nn.Linear)
+            and is_plain_cpu_float(policy.weight.data)
+            # Normalising, bfloat16 and compiling all replace `forward`.
+            and not any(map(is_hooked, (mlp, encoder, *encoder.leaves, *layers, policy, value)))
+        )
+        return PlainMlp(layers, policy, value) if is_plain else None
+
+    @staticmethod
+    def takes(steps: Step) -> bool:
+        """A user's loop may have changed them."""
+        return (
+            suits_kernels(steps.observation)
+            and suits_kernels(steps.reward)
+            and not (steps.observation.requires_grad or MASK_KEY in steps.info)
+            and not torch.is_autocast_enabled("cpu")
+        )
+
+    def acting_arrays(self) -> list[tuple[Floats, Floats]]:
+        return list(map(_arrays_of, (*self.layers, self.policy)))
+
+    def loss(
+        self, rollout: Rollout, config: Config, reward: Tensor
+    ) -> tuple[Tensor, dict[str, float]]:
+        """The stock loss, with its gradient worked out here. `reward` is [T, B]."""
+        layers = list(map(_arrays_of, self.layers))
+        policy, value = _arrays_of(self.policy), _arrays_of(self.value)
+        rows = [rollout.steps.observation.numpy().reshape(*rollout.steps.first.shape, -1)]
+        for layer in layers:
+            rows.append(_core.dense_tanh(rows[-1], *layer))
+        logits, values = (_core.narrow_dense(rows[-1], *head) for head in (policy, value))
+        terms, of_logits, of_values = loss_gradients(
+            logits, values[..., 0], rollout, config, reward
+        )
+
+        gradient, of_weights, of_biases = _core.narrow_dense_gradients(
+            rows[-1],
+            np.concatenate([policy[0], value[0]]),
+            np.concatenate([of_logits, of_values[..., None]], -1),
+        )
+        found = [of_weights[:-1], of_biases[:-1], of_weights[-1:], of_biases[-1:]]
+        for at in reversed(range(len(layers))):
+            gradient, *own = _core.dense_tanh_gradients(
+                rows[at], layers[at][0], rows[at + 1], gradient, needs_input=at > 0
+            )
+            found[:0] = own
+        modules = *self.layers, self.policy, self.value
+        parameters = [tensor for layer in modules for tensor in (layer.weight, layer.bias)]
+        return with_known_gradients(sum(terms.values()), parameters, found), terms
+
+
+def _arrays_of(layer: nn.Linear) -> tuple[Floats, Floats]:
+    return layer.weight.numpy(force=True), layer.bias.numpy(force=True)
