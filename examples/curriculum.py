@@ -40,7 +40,9 @@ if __name__ == "__main__":
         info_keys=["solved_from"],
         total_steps=200_000,
         unroll_length=16,
-        learning_rate=0.005,
+        # A table. Hidden layers would carry their certainty into new rooms, and never try a door.
+        agent_kwargs={"hidden_sizes": []},
+        learning_rate=0.1,
         eval_interval=100_000,  # Its envs get no options, so they start at the far end.
         eval_greedy=True,
     )
