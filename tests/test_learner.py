@@ -141,6 +141,14 @@ def test_learners_closed_in_any_order_give_ctrl_c_back(make_learner, order):
     assert signal.getsignal(signal.SIGINT) is handler
 
 
+def test_a_held_ctrl_c_outlasts_an_earlier_learner(make_learner):
+    earlier, later = make_learner(envs.Counter), make_learner(envs.Counter)
+    signal.raise_signal(signal.SIGINT)
+    earlier.close()
+    with pytest.raises(KeyboardInterrupt):
+        later.close()
+
+
 def test_a_seed_fixes_the_first_weights_and_the_envs_streams(make_learner):
     def start(seed, **settings):
         with make_learner(envs.Seeded, seed=seed, batch_size=4, **settings) as learner:

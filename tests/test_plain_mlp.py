@@ -142,3 +142,20 @@ def test_a_hook_or_a_mask_that_a_loop_adds_is_honoured(make_learner):
     agent.baseline.register_forward_hook(lambda *_: calls.append(True))
     agent._loss_to_minimise(rollout)
     assert calls
+
+
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [
+        ("encoder.leaves.0", torch.nn.Tanh()),
+        ("baseline", torch.nn.Linear(64, 1, bias=False)),
+        ("value_features", lambda step, hidden: 2 * hidden),
+    ],
+)
+def test_a_replaced_part_is_honoured(make_learner, name, part):
+    with make_learner(env_of()) as learner:
+        (rollout,) = take(learner, 1)
+    agent, (owner, _, own_name) = learner.agent, name.rpartition(".")
+    setattr(agent.get_submodule(owner), own_name, part)
+    ours, plain = (gradients_of(agent, f(rollout)) for f in (agent._loss_to_minimise, agent.loss))
+    torch.testing.assert_close(ours, plain, atol=2e-4, rtol=1e-4)

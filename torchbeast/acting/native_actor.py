@@ -1,6 +1,7 @@
 """Acts for the stock MLP in C++. In Python, acting and learning would take turns at the GIL."""
 
-import functools
+import time
+from typing import Any
 
 import torch
 
@@ -8,30 +9,27 @@ from torchbeast import _core
 from torchbeast.acting.actor import non_finite_policy
 from torchbeast.acting.schedules import ThreadedActor
 from torchbeast.agents.plain_mlp import PlainMlp
-from torchbeast.learning.fused_loss import Floats
 from torchbeast.learning.timing import Times
 
 
 class NativeActor(ThreadedActor):
     """For an agent that is a `PlainMlp`."""
 
-    @functools.cached_property
-    def _policy(self) -> _core.MlpPolicy:
-        return _core.MlpPolicy(seed=int(torch.randint(2**62, ())))
-
-    @functools.cached_property
-    def _weights(self) -> list[tuple[Floats, Floats]]:
-        """Views of the acting copy's."""
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         mlp = PlainMlp.of(self._agent)
         assert mlp
-        return mlp.acting_arrays()
+        self._weights = mlp.acting_arrays()  # Views of the acting copy's.
+        self._policy = _core.MlpPolicy(seed=int(torch.randint(2**62, ())))
 
     def take_times(self) -> Times:
         self._acting_seconds = self._policy.seconds_in_act
         return super().take_times()
 
     def _note_new_weights(self) -> None:
-        self._policy.load(self._weights, self._version)
+        start = time.monotonic()
+        self._policy.load(self._weights, self._version)  # It waits for the end of a batch.
+        self._waiting_seconds += time.monotonic() - start
 
     def _answer_batches(self) -> None:
         action, log_prob, _ = self._answers

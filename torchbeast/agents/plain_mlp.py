@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchbeast import _core
 from torchbeast.agents.data import Rollout, Step
 from torchbeast.agents.encoder import Encoder
+from torchbeast.agents.inputs import FlatInput
 from torchbeast.agents.policy_head import MASK_KEY, PolicyHead
 from torchbeast.agents.tanh_layers import fits_dense_kernel, is_hooked
 from torchbeast.config import Config
@@ -41,9 +42,13 @@ class PlainMlp(NamedTuple):
             and isinstance(mlp.action_space, spaces.Discrete)
             and MASK_KEY not in config.info_keys
             and mlp.core is mlp.value_encoder is None
+            and not {"act", "features", "value_features"} & vars(mlp).keys()
+            and list(map(type, encoder.leaves)) == [FlatInput]
             and layers
             and all(type(x) is nn.Linear and fits_dense_kernel(x) for x in layers)
             and (type(policy), type(value)) == (PolicyHead, nn.Linear)
+            and policy.bias is not None
+            and value.bias is not None
             and is_plain_cpu_float(policy.weight.data)
             # Normalising, bfloat16 and compiling all replace `forward`.
             and not any(map(is_hooked, (mlp, encoder, *encoder.leaves, *layers, policy, value)))

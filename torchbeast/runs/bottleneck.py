@@ -10,8 +10,8 @@ _HALF_LIFE_SECONDS = 5.0
 
 ADVICE = {
     "envs": "raise --num_servers or --groups_per_server, or add --env_servers",
-    "inference": "raise --num_actors, or try --acting_device or --precision bfloat16",
-    "learning": "try --num_learners, --precision bfloat16 or --torch_threads",
+    "inference": "raise --num_actors, or with a GPU try --acting_device",
+    "learning": "try --num_learners or --torch_threads, if a core is idle",
 }
 
 

@@ -3,11 +3,14 @@
 import signal
 import threading
 import traceback
+import weakref
 from types import FrameType
 from typing import Any
 
 from torchbeast.errors import SaveError
 from torchbeast.stopping import STOP_SIGNALS, WARNING_SIGNALS, pass_on, requeue_only_if
+
+_all: "weakref.WeakSet[StopSignals]" = weakref.WeakSet()
 
 
 class StopSignals:
@@ -23,6 +26,7 @@ class StopSignals:
     def hold(self, numbers: tuple[signal.Signals, ...] = STOP_SIGNALS) -> None:
         # Python delivers signals to the main thread only.
         if threading.current_thread() is threading.main_thread():
+            _all.add(self)
             for number in numbers:
                 # A shell ignores SIGINT for what it starts in the background.
                 if signal.getsignal(number) != signal.SIG_IGN:
@@ -49,14 +53,11 @@ class StopSignals:
 
     def _step_aside(self, number: signal.Signals, earlier: Any) -> None:
         """Learners of one process may close in any order, so later ones may be on top."""
-        handler = signal.getsignal(number)
-        while isinstance(later := getattr(handler, "__self__", None), StopSignals):
-            if later is self or number not in later._earlier:
-                break
-            if (handler := later._earlier[number]) == self._note:
-                later._earlier[number] = earlier
-                return
-        signal.signal(number, earlier)
+        above = [other for other in _all if other._earlier.get(number) == self._note]
+        for other in above:
+            other._earlier[number] = earlier
+        if not above or signal.getsignal(number) == self._note:
+            signal.signal(number, earlier)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self.adopt(signal.Signals(number))

@@ -73,7 +73,8 @@ class Strategy:
         gradients = [p.grad for p in self._parameters if p.grad is not None]
         # get_total_norm, less its sorting by device, which is a tenth of a small update.
         norms = torch._foreach_norm(gradients) if gradients else [torch.zeros(())]
-        total = torch.linalg.vector_norm(torch.stack(norms))
+        device = norms[0].device
+        total = torch.linalg.vector_norm(torch.stack([norm.to(device) for norm in norms]))
         if math.isfinite(grad_norm := total.item()):
             if grad_norm > max_norm:
                 torch.nn.utils.clip_grads_with_norm_(self._parameters, max_norm, total)
