@@ -7,6 +7,7 @@
 #include <cmath>
 #include <stdexcept>
 #include <system_error>
+#include <thread>
 #include <utility>
 
 namespace torchbeast {
@@ -14,6 +15,10 @@ namespace {
 
 // Keeps an infinite timeout within what poll() takes.
 constexpr double kLongestPollSeconds = 3600;
+// A look at the links takes time for each group, so a large fleet's replies are gathered for this
+// long a group. With few, the pause would be shorter than the kernel's timer slack.
+constexpr auto kPausePerGroup = std::chrono::microseconds(5);
+constexpr size_t kGroupsWorthAPause = 32;
 
 }  // namespace
 
@@ -126,6 +131,9 @@ void ActorPool::join(GroupOptions options) {
 }
 
 void ActorPool::receive_replies(double seconds) {
+  if (seconds > 0 && groups_.size() >= kGroupsWorthAPause) {
+    std::this_thread::sleep_until(looked_at_ + (kPausePerGroup * groups_.size()));
+  }
   std::vector<Group*> awaited;
   std::vector<pollfd> waits;
   Clock::time_point now = Clock::now();
@@ -145,7 +153,7 @@ void ActorPool::receive_replies(double seconds) {
   if (waits[awaited.size()].revents != 0) requested_.clear();
   if (waits.back().revents != 0) store_->room().clear();
 
-  now = Clock::now();
+  looked_at_ = now = Clock::now();
   for (size_t index = 0; index < awaited.size(); ++index) {
     Group* group = awaited[index];
     if (waits[index].revents == 0 && group->seconds_left(now) > 0) continue;

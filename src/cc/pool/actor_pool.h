@@ -76,6 +76,7 @@ class ActorPool {
   std::vector<Share> shares_;
   size_t batch_rows_ = 0;
   std::string env_options_;
+  Clock::time_point looked_at_;
 
   std::mutex mutex_;                    // Guards all that follows.
   std::vector<GroupOptions> requests_;  // One with no link leaves.
