@@ -14,7 +14,8 @@ class Roaming(torchbeast.Agent):
     def __init__(self, observation_space, action_space, config, ridge=0.1, bonus_weight=0.02):
         super().__init__(observation_space, action_space, config)
         self.bonus_weight = bonus_weight
-        self.encoder = torchbeast.Encoder(observation_space)
+        # A table. Hidden layers can become sure of a wrong digit before they have tried it.
+        self.encoder = torchbeast.Encoder(observation_space, [])
         self.policy = torchbeast.PolicyHead(self.encoder.size, action_space)
         self.value = nn.Linear(self.encoder.size, 1)
         self.embedding = torchbeast.Encoder(observation_space, [])  # One-hot; E3B learns it.
@@ -46,5 +47,5 @@ def visit(features, inverse):
 
 
 if __name__ == "__main__":
-    settings = {"unroll_length": 16, "learning_rate": 0.003, "entropy_cost": 0.003}
-    torchbeast.train(CombinationLock, Roaming, total_steps=150_000, **settings)
+    settings = {"unroll_length": 16, "learning_rate": 0.1, "entropy_cost": 0.003}
+    torchbeast.train(CombinationLock, Roaming, total_steps=100_000, **settings)

@@ -11,6 +11,7 @@ def objective(trial):
     config = torchbeast.Config(
         learning_rate=trial.suggest_float("learning_rate", 1e-6, 1e-2, log=True),
         total_steps=STEPS,
+        num_actors=64,  # So few steps need fresher weights than the preset gives.
         eval_interval=STEPS // REPORTS,
         eval_episodes=16,
         disable_checkpoint=True,
