@@ -42,6 +42,7 @@ def assert_equal(first, *others):
         torch.testing.assert_close(other, first, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["single", pytest.param("same_step", marks=pytest.mark.slow)])
 def test_weights_depend_on_neither_servers_nor_speed(small, mode):
     def weights(longest_sleep, **settings):

@@ -136,6 +136,7 @@ def test_an_env_that_cannot_be_pickled_runs_in_process(make_learner):
         assert_exact(take(learner, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "preset", "network"),
     [

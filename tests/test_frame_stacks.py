@@ -89,6 +89,7 @@ def test_any_stack_arrives_bit_for_bit(compare, monkeypatch, axis, native, mode)
     assert bytes_a_step < 0.35 * here["stack"][0, 0].nbytes
 
 
+@pytest.mark.slow
 def test_pong_sends_one_frame_a_step(compare):
     here, there, bytes_a_step = compare("ALE/Pong-v5")
     assert torch.equal(here, there)

@@ -50,6 +50,7 @@ def train(request, small):
     return train
 
 
+@pytest.mark.slow
 def test_a_task_that_needs_memory(train):
     metrics = train(envs.Cue, env_kwargs={"wait": 2}, use_lstm=True, total_steps=25_000)
     assert metrics["mean_return_100"] > 0.95  # Chance is 0.5, and the best is 1.
@@ -63,6 +64,7 @@ def test_a_task_that_needs_bootstrapping_through_a_time_limit(train):
     assert metrics["info/stayed"] > 0.95
 
 
+@pytest.mark.slow
 def test_a_task_with_continuous_actions(train):
     metrics = train(Aim, entropy_cost=0, learning_rate=0.006, total_steps=50_000)
     assert metrics["mean_return_100"] > -0.3  # A constant action gets -0.67, and the best is 0.

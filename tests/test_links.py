@@ -62,6 +62,7 @@ def test_carries_nests_and_offsets_only_the_envs_copy_of_an_action(linked):
     assert torch.equal(counter[1:, :, 3][rollout.valid], rollout.action[rollout.valid] - 1.0)
 
 
+@pytest.mark.slow
 def test_carries_replies_over_grpcs_default_limit(linked):
     shape = (3, 1500, 1000)
     settings = {"num_actors": 1, "batch_size": 1, "unroll_length": 2}
@@ -72,6 +73,7 @@ def test_carries_replies_over_grpcs_default_limit(linked):
         assert torch.equal(frame, torch.from_numpy(twin.reset()[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["constructor", "reset", "step"])
 def test_a_fault_that_repeats_ends_the_run_with_the_envs_traceback(linked, where):
     with (
@@ -84,6 +86,7 @@ def test_a_fault_that_repeats_ends_the_run_with_the_envs_traceback(linked, where
     assert str(caught.value).endswith(f"ZeroDivisionError: boom in {where} ☃")
 
 
+@pytest.mark.slow
 def test_a_server_that_keeps_dying_ends_the_run(link, linked):
     if link == "in-process":
         pytest.skip("it has no server")
@@ -94,6 +97,7 @@ def test_a_server_that_keeps_dying_ends_the_run(link, linked):
         list(learner.rollouts())
 
 
+@pytest.mark.slow
 def test_only_an_in_process_env_may_outlast_the_step_timeout(link, linked):
     settings = {"num_actors": 1, "batch_size": 1, "unroll_length": 1, "step_timeout": 0.2}
     with linked(lambda: envs.Counter(delay=3), **settings) as learner:
@@ -123,6 +127,7 @@ def test_leaves_no_process_thread_or_shared_memory(linked, children):
     assert not [m for m in psutil.Process().memory_maps() if "memfd:torchbeast" in m.path]
 
 
+@pytest.mark.slow
 def test_carries_actions_over_grpcs_default_limit(linked):
     class Echo(envs.Counter):
         observation_space = action_space = spaces.Box(-9, 9, (2_000_000,))

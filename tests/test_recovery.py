@@ -73,6 +73,7 @@ def test_a_flood_of_faults_is_counted_and_told_once(make_learner):
     assert messages(learner).count("Traceback") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "words"),
     [

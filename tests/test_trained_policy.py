@@ -185,6 +185,7 @@ def test_sampled_actions_follow_the_policy(make_learner):
         assert actions.count(1) / 500 == pytest.approx(0.8, abs=0.08)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", ["polybeast", "monobeast"])
 def test_a_2019_run_loads_and_exports(tmp_path, trainer):
     weights = write_old_run(tmp_path / "old", trainer, use_lstm=True)

@@ -96,6 +96,7 @@ def test_cartpole_is_drawn_and_a_missing_package_is_named(small, record, capsys,
         assert words in capsys.readouterr().err.partition("pip install")[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("game", "kwargs"),
     [
