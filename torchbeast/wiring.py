@@ -10,7 +10,6 @@ from torchbeast.acting.native_actor import NativeActor
 from torchbeast.acting.schedules import ThreadedActor, TurnTakingActor
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.building import build_agent
-from torchbeast.agents.networks import as_plain_mlp
 from torchbeast.agents.tuning import tuned
 from torchbeast.announcement import announce
 from torchbeast.collective.backends import choose_device
@@ -120,7 +119,7 @@ def _kind_of_actor(agent: Agent, config: Config, devices: Devices) -> type[Actor
         return TurnTakingActor
     # torch's profiler would see nothing of native acting.
     is_native = devices.acting.type == "cpu" and not config.write_profiler_trace
-    return NativeActor if is_native and as_plain_mlp(agent) else ThreadedActor
+    return NativeActor if is_native and NativeActor.takes(agent) else ThreadedActor
 
 
 def _open_directory(

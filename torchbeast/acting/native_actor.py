@@ -8,12 +8,18 @@ import torch
 from torchbeast import _core
 from torchbeast.acting.actor import non_finite_policy
 from torchbeast.acting.schedules import ThreadedActor
+from torchbeast.agents.agent import Agent
+from torchbeast.agents.networks import as_plain_mlp
 from torchbeast.agents.plain_mlp import PlainMlp
 from torchbeast.learning.timing import Times
 
 
 class NativeActor(ThreadedActor):
     """For an agent that is a `PlainMlp`."""
+
+    @staticmethod
+    def takes(agent: Agent) -> bool:
+        return as_plain_mlp(agent) is not None
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
