@@ -1,4 +1,4 @@
-"""Training on a GPU: the fast path against the plain one, and against the envs alone."""
+"""Training on a GPU: the fast paths against the plain one, and against the envs alone."""
 
 import functools
 import time
@@ -7,21 +7,23 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from benchmarks.bare import measure_bare, workload_loop
-from benchmarks.figures import describe, ratios, spread
+from benchmarks.figures import describe, describe_cpu, ratios, spread
 from benchmarks.runs import Rate, measure_rate
 from benchmarks.workloads import Workload
 from torchbeast.learners.quotas import count_cores
 
 NETWORKS = "nature", "resnet"
 PATHS: dict[str, dict[str, Any]] = {
-    "plain": {"precision": "float32", "compile": False},
-    "fast": {"precision": "bfloat16", "compile": True},
+    "plain": {"cuda_graphs": "off"},
+    # What polybeast does by default. `auto` would spare the update, as the loop here is our own.
+    "default": {"cuda_graphs": "on"},
+    "bfloat16": {"cuda_graphs": "on", "precision": "bfloat16"},
 }
 # Ten minutes, less the time to start and to stop.
 BUDGET_SECONDS = 570.0
 MAX_SECONDS = 8.0
-# Acting compiles again when it first meets another size of batch.
-WARM_UP_SECONDS = 5.0
+# Plain acting chooses kernels for each size of batch that it first meets.
+WARM_UP_SECONDS = 2.0
 
 
 def has_gpu() -> bool:
@@ -63,12 +65,12 @@ def report_gpu(
     yield f"  envs alone on {cores} cores: {spread(alone, ',.0f', ' steps/s')}"
     speeds = {key: [rate.steps_per_second for rate in rates] for key, rates in runs.items()}
     for network in networks:
-        gains = ratios(speeds[network, "fast"], speeds[network, "plain"])
-        yield f"  {network}: fast is {spread(gains, '.2f', ' times')} plain"
         for path in paths:
-            rates = runs[network, path]
+            rates, own = runs[network, path], speeds[network, path]
+            gains = ratios(own, speeds[network, "plain"])
             yield (
-                f"    {path}: {spread(ratios(speeds[network, path], alone), '.0%')} of the envs "
-                f"alone, {describe(rates)}, first update at "
+                f"  {network}, {path}: {spread(ratios(own, alone), '.0%')} of the envs alone, "
+                f"{spread(gains, '.2f', ' times')} plain, {describe(rates)}, first update at "
                 f"{spread((rate.seconds_to_first_update for rate in rates), '.1f', ' s')}"
             )
+            yield f"    {describe_cpu(rates)}"

@@ -175,11 +175,10 @@ def test_without_a_gpu_its_benchmark_says_so():
 
 
 @pytest.mark.slow
-def test_both_paths_of_the_gpu_benchmark_run_on_any_device():
+def test_all_paths_of_the_gpu_benchmark_run_on_any_device():
     tiny = dataclasses.replace(WORKLOADS["vector"], unroll_length=4, samples_per_update=64)
     text = "\n".join(gpu.report_gpu(tiny, 0.05, repeats=1, networks=("mlp",), warm_up=0))
-    assert re.search(r"mlp: fast is [\d.]+ times", text)
-    assert len(re.findall(r"(plain|fast): \d+% .*of the envs alone", text)) == 2
+    assert re.findall(r"mlp, (\w+): \d+% .*of the envs alone, .* plain", text) == list(gpu.PATHS)
 
 
 @pytest.mark.slow

@@ -134,6 +134,24 @@ def test_our_optimisers_are_torchs(name):
     torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("momentum", [0, 0.9])
+def test_rmsprop_steps_or_skips_as_a_tensor_says(momentum):
+    weights = [nn.Parameter(torch.arange(5.0)) for _ in range(2)]
+    ours, plain = (
+        home.RMSprop([weight], 0.1, momentum=momentum)
+        for home, weight in zip((optimizers, torch.optim), weights, strict=True)
+    )
+    for is_bad in (True, False, False, True, False):
+        for weight in weights:
+            weight.grad = weight.detach().cos() * (torch.nan if is_bad else 1)
+        ours.found_inf = torch.tensor(float(is_bad))
+        ours.step()
+        if not is_bad:
+            plain.step()
+    torch.testing.assert_close(*weights)
+    torch.testing.assert_close(ours.state_dict()["state"], plain.state_dict()["state"])
+
+
 @pytest.mark.slow
 def test_a_stock_run_never_imports_torchs_compiler():
     script = """import sys, torchbeast
@@ -146,13 +164,13 @@ sys.exit("torch._dynamo" in sys.modules)"""
     ("settings", "tolerance"),
     [
         ({"precision": "bfloat16"}, 0.03),
-        ({"acting_device": "CPU", "cuda_streams": True}, 1e-5),
+        ({"acting_device": "CPU", "cuda_graphs": "on"}, 1e-5),
         *(
             pytest.param(settings | {"disable_cuda": False}, 0.03, marks=needs_gpu)
             for settings in (
                 {"acting_device": "cpu"},
-                {"cuda_streams": True},
-                {"precision": "bfloat16", "compile": True, "cuda_streams": True},
+                {"precision": "bfloat16"},
+                {"precision": "bfloat16", "compile": True},
             )
         ),
     ],
@@ -160,7 +178,7 @@ sys.exit("torch._dynamo" in sys.modules)"""
 )
 def test_acting_and_learning_agree_with_the_plain_agent(make_learner, settings, tolerance):
     with make_learner(envs.Counter, use_lstm=True, learning_rate=0, **settings) as learner:
-        rollout = take(learner, 3)[-1]
+        rollout = take(learner, 3)[-1].to(learner.agent.policy.weight.device)
         loss = learner.update(rollout)["total_loss"]
     output, _ = learner.agent(rollout.steps, rollout.state)
     plain = output.policy.logits[:-1].gather(-1, rollout.action[..., None])[..., 0]

@@ -110,7 +110,7 @@ _RIVALS = (("num_servers", "env_servers"), ("shard", "sync_every"))
 _FOR_ONE_START = (
     *("backend", "rendezvous", "rank_table", "collective_timeout", "check_collectives"),
     *("disable_checkpoint", "time_limit", "pipes_basename", "write_profiler_trace"),
-    *("acting_device", "cuda_streams"),
+    "acting_device",
 )
 
 

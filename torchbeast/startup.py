@@ -29,7 +29,7 @@ _MAY_DIFFER_BY_RANK = {
     *("num_learners", "backend", "rendezvous", "rank_table", "disable_cuda", "torch_threads"),
     *("env_servers", "num_servers", "groups_per_server", "transport", "savedir", "pipes_basename"),
     *AccessSettings.model_fields,
-    *("acting_device", "cuda_streams"),
+    *("acting_device", "cuda_graphs"),
     *("connect_timeout", "start_timeout", "step_timeout", "collective_timeout"),
 }
 # A script that torchrun restarts makes its runs again in the same order.

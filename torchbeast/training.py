@@ -50,7 +50,7 @@ def train(
 
 
 def _train_here(env: EnvSource | None, agent: AgentSource | None, config: Config) -> "Learner":
-    with Learner(env, agent, config) as learner:
+    with _StockLoop(env, agent, config) as learner:
         for rollout in learner.rollouts():
             learner.update(rollout)
     return learner
@@ -72,6 +72,7 @@ class Learner:
     config: Config
     run_dir: Path
     rank: int
+    _has_stock_loop = False
 
     def __init__(
         self,
@@ -95,7 +96,7 @@ class Learner:
                 from torchbeast.wiring import wire
 
             self.agent, self._actor, self._run = wire(
-                plan, agent, meeting, fleet, signals, started_at, parts
+                plan, agent, meeting, fleet, signals, started_at, parts, self._has_stock_loop
             )
             self._fleet = fleet
             self.env_options = self._run.env_options
@@ -172,3 +173,9 @@ class Learner:
         if self._is_closed:
             raise UsageError("This Learner is closed. Use it inside its `with` block.")
         return True
+
+
+class _StockLoop(Learner):
+    """Nothing of the user's runs between its updates."""
+
+    _has_stock_loop = True

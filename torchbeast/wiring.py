@@ -45,6 +45,7 @@ def wire(
     signals: StopSignals,
     started_at: float,
     parts: contextlib.ExitStack,
+    has_stock_loop: bool,
 ) -> tuple[Agent, Actor, Run]:
     """Leaves on `parts` all that must be closed."""
     offer = fleet.offer()
@@ -71,7 +72,10 @@ def wire(
     # Built alike, but from here on each rank must draw its own actions.
     compute.seed(config.seed, plan.resumes, place.rank)
     parts.enter_context(tuned(agent, config))
-    devices = Devices(device, config.acting_device, config.cuda_streams)
+    # A graph replays kernels and no Python, so it would miss what a user's code decides anew.
+    is_stock = source is None and not config.agent and not config.deterministic
+    has_graphs = config.cuda_graphs == "on" or (config.cuda_graphs == "auto" and is_stock)
+    devices = Devices(device, config.acting_device, has_streams=True, has_graphs=has_graphs)
     # Its copy of the agent is made before --shard takes hold of the parameters.
     actor = _kind_of_actor(agent, config, devices)(agent, fleet, config, plan.share, devices)
     parts.callback(actor.close)
@@ -94,6 +98,8 @@ def wire(
     updater = Updater(agent, config, channel, meeting.exchange(place.host), consensus)
     if saved:
         updater.load_state_dict(saved)
+    if has_graphs and (has_stock_loop or config.cuda_graphs == "on"):
+        updater.use_graphs(device, actor.paused)
 
     # Only now is anything written, so that a refused resume changes nothing.
     record = Record(directory, config, metrics.steps, plan.earlier_metadata) if directory else None

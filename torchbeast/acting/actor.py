@@ -7,6 +7,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import optree
@@ -16,6 +17,7 @@ from torch import Tensor
 from torchbeast import _core
 from torchbeast.acting.devices import Devices
 from torchbeast.acting.fleet import Fleet
+from torchbeast.acting.graphed_batches import GraphedBatches
 from torchbeast.acting.layout import (
     Layout,
     as_buffers,
@@ -79,6 +81,14 @@ class Actor:
         self._fleet = fleet
         # Slicing the buffers would cost as much as a small network does.
         self._views = functools.lru_cache(maxsize=256)(self._make_views)
+        self._graphs: GraphedBatches | None = None
+        if devices.graph_stream is not None:
+            self._layout.make_up(self._steps)
+            self._graphs = self._capture(capacity, devices.graph_stream)
+
+    def paused(self) -> contextlib.AbstractContextManager[Any]:
+        """Inside it, acting has no work on the GPU and draws no random number."""
+        return self._weights_lock
 
     def publish(self, version: int) -> None:
         """Copies the learner's parameters and buffers, between two batches."""
@@ -139,7 +149,7 @@ class Actor:
         self._fleet.detach()
         # The pool holds the storage and the links, which a closed Learner should not keep.
         if self._end():
-            del self._pool, self._store, self._views
+            del self._pool, self._store, self._views, self._graphs
 
     def _note_new_weights(self) -> None:
         self._devices.note_new_weights()
@@ -170,16 +180,26 @@ class Actor:
             count = self._pool.next_batch(timeout)
         if not count:
             return count is not None
-        inputs, structure, outputs = self._views(count)
         with span("acting"), self._weights_lock:
             start, version = time.monotonic(), self._version
-            result = self._agent.act(*self._devices.for_acting(inputs))
-            _copy_result(result, structure, outputs)
+            (self._graphs or self._act)(count)
+            self._devices.finish_acting()
             self._acting_seconds += time.monotonic() - start
         if not np.isfinite(self._log_prob[:count]).all():
             raise non_finite_policy()
         self._pool.answer(version)
         return True
+
+    def _act(self, count: int) -> None:
+        inputs, structure, outputs = self._views(count)
+        _copy_result(self._agent.act(*self._devices.for_acting(inputs)), structure, outputs)
+
+    def _capture(self, capacity: int, stream: torch.cuda.Stream) -> GraphedBatches:
+        # Not around the capture: the generator's tensors must not be inference tensors.
+        act = as_acting()(self._act)
+        with as_acting():
+            optree.tree_map_(Tensor.copy_, self._state, self._agent.initial_state(capacity))
+        return GraphedBatches(act, capacity, stream)
 
     def _make_views(self, count: int) -> tuple[Nest, optree.PyTreeSpec, list[Tensor]]:
         """The first `count` envs of the batch buffers: `act`'s arguments, and its result."""
@@ -226,4 +246,4 @@ def _copy_result(result: Nest, structure: optree.PyTreeSpec, outputs: list[Tenso
                 f"The agent's act must return ((action, log_prob, extras), state), but its leaf "
                 f"{structure.paths()[index]} is {list(leaf.shape)}, not {list(output.shape)}."
             )
-        output.copy_(leaf)
+        output.copy_(leaf, non_blocking=leaf.is_cuda)

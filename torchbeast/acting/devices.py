@@ -9,20 +9,32 @@ import torch
 from torchbeast.acting.layout import to_device
 from torchbeast.agents.data import Nest
 from torchbeast.errors import UsageError
+from torchbeast.learning.cuda import sleep_until_done
+
+# Envs wait for acting, so its kernels go before an update's.
+_URGENT = -1
 
 
 class Devices:
-    """With `has_streams`, acting and the copies of rollouts do not queue behind an update."""
+    """With `has_streams`, acting and the copies of rollouts do not queue behind an update.
+
+    `has_graphs`, which needs them, asks for acting to be replayed as CUDA graphs.
+    """
 
     def __init__(
-        self, learning: torch.device, acting: str | None = None, has_streams: bool = False
+        self,
+        learning: torch.device,
+        acting: str | None = None,
+        has_streams: bool = False,
+        has_graphs: bool = False,
     ) -> None:
         self.learning, self.acting = learning, _find(acting) if acting else learning
         self.needs_pinned_memory = "cuda" in (self.learning.type, self.acting.type)
         self._copy_stream, self._acting_stream = (
-            torch.cuda.Stream(device) if has_streams and device.type == "cuda" else None
-            for device in (self.learning, self.acting)
+            torch.cuda.Stream(device, priority) if has_streams and device.type == "cuda" else None
+            for device, priority in ((self.learning, 0), (self.acting, _URGENT))
         )
+        self.graph_stream = self._acting_stream if has_graphs else None
 
     def acting_stream(self) -> contextlib.AbstractContextManager[Any]:
         stream = self._acting_stream
@@ -35,6 +47,10 @@ class Devices:
 
     def for_acting(self, nest: Nest) -> Nest:
         return nest if self.acting.type == "cpu" else to_device(nest, self.acting)
+
+    def finish_acting(self) -> None:
+        if self.acting.type == "cuda":
+            sleep_until_done(self.acting)
 
     def for_learning(self, nest: Nest) -> Nest:
         if self._copy_stream is None:

@@ -16,7 +16,7 @@ from torchbeast.acting.offers import Offer
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.data import Nest, Rollout, Step
 from torchbeast.envs.infos import info_leaves
-from torchbeast.envs.spaces import AnySpace, Leaf, flatten_actions, flatten_space
+from torchbeast.envs.spaces import Leaf, flatten_actions, flatten_space
 from torchbeast.errors import UsageError
 from torchbeast.learners.quotas import memory_bytes
 
@@ -49,7 +49,10 @@ class Layout:
         info = {leaf.name: _spec_of(leaf) for leaf in info_leaves(offer.info_shapes)}
         self.step = Step(observation, self.action, _FLOAT, _BOOL, info)  # type: ignore[arg-type]
 
-        step = to_device(self._probe_step(offer.observation_space), device)
+        self._observation_space = offer.observation_space
+        step = self.allocate(self.step, 1, _PROBE_SIZE)
+        self.make_up(step)
+        step = to_device(step, device)
         state = to_device(agent.initial_state(_PROBE_SIZE), device)
         self.state = _specs_after(state, (_PROBE_SIZE,), "initial_state")
         (_, _, extras), _ = agent.act(step, state)
@@ -67,6 +70,17 @@ class Layout:
             *self.allocate((self.state, _INT), batch_size),
         )
 
+    def make_up(self, step: Step) -> None:
+        """Fills `step` [1, B, ...] with rows that could open an episode."""
+        optree.tree_map_(torch.zero_, step)
+        step.first.fill_(True)
+        # Zeros may lie outside the space.
+        sample = optree.tree_structure(step.observation).flatten_up_to(
+            copy.deepcopy(self._observation_space).sample()
+        )
+        for leaf, value in zip(optree.tree_leaves(step.observation), sample, strict=True):
+            leaf.numpy()[:] = value
+
     def check_fits_in_memory(self, rows: int, columns: int) -> None:
         needed = rows * columns * sum(sizes_in_bytes((self.step, self.answer)))
         if needed > (memory := memory_bytes()):
@@ -80,17 +94,6 @@ class Layout:
             return torch.empty(shape, dtype=dtype, pin_memory=self._pin_memory)
         # Each call of torch would hand the GIL to the acting thread.
         return torch.from_numpy(np.empty(shape, _NUMPY_DTYPES[dtype]))
-
-    def _probe_step(self, observation_space: AnySpace) -> Step:
-        step: Step = optree.tree_map(torch.zero_, self.allocate(self.step, 1, _PROBE_SIZE))
-        step.first.fill_(True)
-        # Zeros may lie outside the space.
-        sample = optree.tree_structure(step.observation).flatten_up_to(
-            copy.deepcopy(observation_space).sample()
-        )
-        for leaf, value in zip(optree.tree_leaves(step.observation), sample, strict=True):
-            leaf.numpy()[:] = value
-        return step
 
 
 def to_device(nest: Nest, device: torch.device) -> Nest:

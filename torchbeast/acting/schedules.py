@@ -58,6 +58,6 @@ class TurnTakingActor(Actor):
     def _work_towards(self, take: Callable[..., RolloutSummary | None]) -> RolloutSummary | None:
         if summary := take(timeout=0):
             return summary
-        with as_acting():
+        with as_acting(), self._devices.acting_stream():
             self._answer_batch(_POLL_SECONDS)
         return None

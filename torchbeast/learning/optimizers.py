@@ -4,9 +4,10 @@ Those import the compiler, which would double the time to a run's first update.
 """
 
 import inspect
+from typing import Any
 
 import torch
-from torch import optim
+from torch import Tensor, optim
 
 
 class _Undecorated(optim.Optimizer):
@@ -29,4 +30,51 @@ class Adam(_Undecorated, optim.Adam):
 
 
 class RMSprop(_Undecorated, optim.RMSprop):
-    step = torch.no_grad()(inspect.unwrap(optim.RMSprop.step))
+    """While `found_inf` is a tensor, a step changes nothing if that is 1, and never reads it."""
+
+    _plain_step = inspect.unwrap(optim.RMSprop.step)
+
+    @property
+    def heeds_found_inf(self) -> bool:
+        extras = "centered", "weight_decay", "maximize"
+        return not any(group[name] for group in self.param_groups for name in extras)
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        if (found_inf := getattr(self, "found_inf", None)) is None:
+            return self._plain_step(closure)
+        for group in self.param_groups:
+            if weights := [p for p in group["params"] if p.grad is not None]:
+                self._step_by(1 - found_inf, weights, group)
+        return None
+
+    def _step_by(self, share: Tensor, weights: list[Any], group: dict[str, Any]) -> None:
+        """`share` is 1, or 0 to skip."""
+        is_skipped = share == 0
+        gradients = [weight.grad.masked_fill_(is_skipped, 0) for weight in weights]
+        states = [self._state_of(weight, group) for weight in weights]
+        steps, averages = ([state[name] for state in states] for name in ("step", "square_avg"))
+        torch._foreach_add_(steps, [share] * len(steps))
+
+        changes = torch._foreach_mul(gradients, gradients)
+        torch._foreach_sub_(changes, averages)
+        torch._foreach_mul_(changes, share * (1 - group["alpha"]))
+        torch._foreach_add_(averages, changes)
+        roots = torch._foreach_sqrt(averages)
+        torch._foreach_add_(roots, group["eps"])
+        moves = list(torch._foreach_div(gradients, roots))
+        if group["momentum"]:
+            buffers = [state["momentum_buffer"] for state in states]
+            torch._foreach_mul_(buffers, 1 - share * (1 - group["momentum"]))
+            torch._foreach_add_(buffers, moves)
+            moves = buffers
+        torch._foreach_sub_(weights, torch._foreach_mul(moves, share * group["lr"]))
+
+    def _state_of(self, weight: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
+        state = self.state[weight]
+        if not state:
+            state["step"] = torch.zeros((), device=weight.device)
+            for name in ["square_avg"] + ["momentum_buffer"] * bool(group["momentum"]):
+                state[name] = torch.zeros_like(weight)
+        state["step"] = state["step"].to(weight.device)  # A resume leaves it on the host.
+        return state

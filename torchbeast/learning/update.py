@@ -1,7 +1,8 @@
 """One update: loss, backward, sync, clip, step."""
 
 import functools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -9,9 +10,11 @@ import torch
 from torchbeast.collective.channel import Channel
 from torchbeast.collective.strategies.buckets import Buckets
 from torchbeast.collective.strategies.local_steps import LocalSteps
-from torchbeast.collective.strategies.strategy import Strategy, Tally
+from torchbeast.collective.strategies.strategy import Strategy, Tally, can_skip_on_device
 from torchbeast.collective.strategies.summed_gradients import SummedGradients
 from torchbeast.config import Config
+from torchbeast.learning.graphed_steps import GraphedSteps, Pause
+from torchbeast.learning.readings import Readings, read, readings_of
 
 if TYPE_CHECKING:
     from torchbeast.agents.agent import Agent
@@ -40,6 +43,15 @@ class Updater:
         self._optimizer = self.strategy.optimizer
         self._factor = lambda _updates: max(0.0, 1.0 - progress.share_done())
         self._scheduler = torch.optim.lr_scheduler.LambdaLR(self._optimizer, self._factor)
+        self._graphed_step: Callable[[Rollout], Readings] | None = None
+
+    def use_graphs(self, device: torch.device, pause_acting: Pause) -> None:
+        """Where a step never waits for the GPU. One of several learners reads what they summed."""
+        is_alone = type(self.strategy) is Strategy
+        if device.type == "cuda" and is_alone and can_skip_on_device(self._optimizer):
+            self._graphed_step = GraphedSteps(
+                self._step_here, self._optimizer, device, pause_acting
+            )
 
     def warnings(self) -> list[str]:
         if not isinstance(self.strategy, SummedGradients):
@@ -52,21 +64,21 @@ class Updater:
             for name in names[:1]
         ]
 
-    def update(self, rollout: "Rollout") -> tuple[dict[str, float], bool]:
-        """Returns the metrics of this learner's loss, and whether the weights were changed."""
-        learning_rate = self._optimizer.param_groups[0]["lr"]
-        loss, terms, grad_norm, is_applied = self.strategy.step(
-            functools.partial(self._loss, rollout), self._max_grad_norm
-        )
-        if is_applied:
-            self._scheduler.step()
-        metrics = {
-            "total_loss": loss,
-            **terms,
-            "grad_norm": grad_norm,
-            "learning_rate": learning_rate,
-        }
-        return _as_floats(metrics), is_applied
+    def update(self, parts: Iterable["Rollout"]) -> list[tuple[dict[str, float], bool]]:
+        """A step on each part: this learner's metrics, and whether the weights were changed."""
+        rates, steps = [], []
+        for part in parts:
+            rates.append(self._optimizer.param_groups[0]["lr"])
+            steps.append(self._step(part))
+            if steps[-1].may_have_stepped:
+                self._scheduler.step()
+        return [
+            (
+                values | {"learning_rate": float(rate)},
+                step.may_have_stepped and math.isfinite(values["grad_norm"]),
+            )
+            for values, rate, step in zip(read(steps), rates, steps, strict=True)
+        ]
 
     def state_dict(self) -> dict[str, Any]:
         """The same from any strategy. Unless that one `is_replicated`, all ranks must call it."""
@@ -89,21 +101,24 @@ class Updater:
             self._optimizer, self._factor, saved["scheduler_state_dict"]["last_epoch"] - 1
         )
 
+    def _step(self, rollout: "Rollout") -> Readings:
+        if self._graphed_step is None:
+            compute_loss = functools.partial(self._loss, rollout)
+            return readings_of(self.strategy.step(compute_loss, self._max_grad_norm))
+        readings = self._graphed_step(rollout)
+        self.strategy.sync()
+        return readings
+
+    def _step_here(self, rollout: "Rollout") -> Readings:
+        compute_loss = functools.partial(self._loss, rollout)
+        return readings_of(self.strategy.step_here(compute_loss, self._max_grad_norm))
+
     def _loss(self, rollout: "Rollout") -> tuple[torch.Tensor, Mapping[str, Any]]:
         try:
             return self.agent._loss_to_minimise(rollout)
         except Exception as error:
             error.add_note("This was raised in the learner, by the agent's loss.")
             raise
-
-
-@torch.no_grad()
-def _as_floats(metrics: dict[str, Any]) -> dict[str, float]:
-    """In one transfer, if they are on a GPU."""
-    far = {k: v for k, v in metrics.items() if isinstance(v, torch.Tensor) and not v.is_cpu}
-    values = torch.stack([v.reshape(()).double() for v in far.values()]).tolist() if far else []
-    near = metrics | dict(zip(far, values, strict=True))
-    return {name: float(value) for name, value in near.items()}
 
 
 def _make_strategy(

@@ -111,16 +111,16 @@ class Run:
 
     def update(self, rollout: Rollout) -> dict[str, float]:
         parts = minibatches(rollout, self.config.epochs, self.config.minibatches)
-        steps = list(map(self._step, parts))
+        with span("learning"):
+            results = self._updater.update(parts)
+        self._owes_sync = False
+        steps = [self._count_step(*result) for result in results]
         if len(steps) == 1:
             return steps[0]
         names = dict.fromkeys(name for values in steps for name in values)
         return {name: statistics.mean(s[name] for s in steps if name in s) for name in names}
 
-    def _step(self, rollout: Rollout) -> dict[str, float]:
-        with span("learning"):
-            values, is_applied = self._updater.update(rollout)
-        self._owes_sync = False
+    def _count_step(self, values: dict[str, float], is_applied: bool) -> dict[str, float]:
         if is_applied:
             self.metrics.add_values(values)
             self.metrics.updates += 1

@@ -17,7 +17,7 @@ _INCIDENTAL = {
     *("backend", "rendezvous", "rank_table", "check_collectives", *AccessSettings.model_fields),
     *("connect_timeout", "start_timeout", "step_timeout", "collective_timeout"),
     *("checkpoint_interval", "keep_checkpoints", "disable_checkpoint", "write_profiler_trace"),
-    *("disable_tensorboard", "wandb_project", "status_line", "acting_device", "cuda_streams"),
+    *("disable_tensorboard", "wandb_project", "status_line", "acting_device", "cuda_graphs"),
 }
 
 Settings = dict[str, Any]

@@ -32,7 +32,7 @@ class LocalSteps(Strategy):
 
     def step(self, compute_loss: ComputeLoss, max_norm: float) -> Outcome:
         # Scaled to the size of the sum, for which the clipping and the optimiser were set.
-        outcome = self._step_here(compute_loss, max_norm, scale=self._num_ranks)
+        outcome = self.step_here(compute_loss, max_norm, scale=self._num_ranks)
         self.skip_step()
         return outcome
 

@@ -86,7 +86,7 @@ class Sharded(Strategy):
             self.optimizer.step()
         with self._channel.failures():
             self._root.unshard()
-        return Outcome(loss, extra, grad_norm, math.isfinite(grad_norm))
+        return Outcome(loss, extra, grad_norm)
 
     def sync(self) -> None:
         self._settle(torch.zeros(()), [False] * len(self._wholes))

@@ -24,8 +24,8 @@ class Tally(Protocol):
 class Outcome(NamedTuple):
     loss: Tensor  # This rank's.
     extra: Any
-    grad_norm: float  # Before clipping. If it is not finite, nothing was changed.
-    is_applied: bool
+    grad_norm: Tensor | float  # Before clipping. If it is not finite, nothing was changed.
+    is_attempted: bool = True  # False if another rank had no loss.
 
 
 class Strategy:
@@ -43,7 +43,7 @@ class Strategy:
 
     def step(self, compute_loss: ComputeLoss, max_norm: float) -> Outcome:
         """Differentiates the loss, clips the gradient to `max_norm`, and steps the optimiser."""
-        outcome = self._step_here(compute_loss, max_norm)
+        outcome = self.step_here(compute_loss, max_norm)
         self.sync()
         return outcome
 
@@ -63,20 +63,39 @@ class Strategy:
         """Takes the "state" of an `optimizer_state`. Hyperparameters stay as they are."""
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
 
-    def _step_here(self, compute_loss: ComputeLoss, max_norm: float, scale: int = 1) -> Outcome:
+    def step_here(self, compute_loss: ComputeLoss, max_norm: float, scale: int = 1) -> Outcome:
+        """With no sync."""
         loss, extra = compute_loss()
         self.optimizer.zero_grad()
         (loss if scale == 1 else loss * scale).backward()
-        return Outcome(loss, extra, *self._clip_and_step(max_norm))
+        return Outcome(loss, extra, self._clip_and_step(max_norm))
 
-    def _clip_and_step(self, max_norm: float) -> tuple[float, bool]:
+    def _clip_and_step(self, max_norm: float) -> Tensor | float:
         gradients = [p.grad for p in self._parameters if p.grad is not None]
         # get_total_norm, less its sorting by device, which is a tenth of a small update.
         norms = torch._foreach_norm(gradients) if gradients else [torch.zeros(())]
         device = norms[0].device
         total = torch.linalg.vector_norm(torch.stack([norm.to(device) for norm in norms]))
+        if total.is_cuda and can_skip_on_device(self.optimizer):
+            torch.nn.utils.clip_grads_with_norm_(self._parameters, max_norm, total)
+            _step_unless(self.optimizer, ~total.isfinite())
+            return total
         if math.isfinite(grad_norm := total.item()):
             if grad_norm > max_norm:
                 torch.nn.utils.clip_grads_with_norm_(self._parameters, max_norm, total)
             self.optimizer.step()
-        return grad_norm, math.isfinite(grad_norm)
+        return grad_norm
+
+
+def can_skip_on_device(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether it heeds a `found_inf` tensor, as torch's fused ones do for its GradScaler."""
+    is_fused = all(group.get("fused") for group in optimizer.param_groups)
+    return is_fused or getattr(optimizer, "heeds_found_inf", False)
+
+
+def _step_unless(optimizer: Any, is_skipped: Tensor) -> None:
+    optimizer.found_inf = is_skipped.float()
+    try:
+        optimizer.step()
+    finally:
+        del optimizer.found_inf

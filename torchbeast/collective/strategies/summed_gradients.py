@@ -24,8 +24,8 @@ class SummedGradients(Strategy):
         loss, extra = compute_loss()
         self.optimizer.zero_grad()
         if self.backward(loss):
-            return Outcome(loss, extra, *self._clip_and_step(max_norm))
-        return Outcome(loss, extra, 0.0, is_applied=False)
+            return Outcome(loss, extra, self._clip_and_step(max_norm))
+        return Outcome(loss, extra, 0.0, is_attempted=False)
 
     def sync(self) -> None:
         # The same operations as a step's, so that a rank which leaves early is understood.

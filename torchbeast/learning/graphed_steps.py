@@ -1,0 +1,91 @@
+"""Runs a whole optimiser step, from the loss to the new weights, as one CUDA graph."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import optree
+import torch
+from torch import Tensor
+
+from torchbeast.learning.cuda import captured, on_stream
+from torchbeast.learning.readings import Readings
+
+if TYPE_CHECKING:
+    from torchbeast.agents.data import Rollout
+
+# They make the optimiser's state and the libraries' workspaces, and let torch.compile settle.
+_EAGER_STEPS = 3
+# Each graph keeps the memory of a step. Uneven minibatches have two shapes.
+_MAX_SHAPES = 4
+
+Pause = Callable[[], contextlib.AbstractContextManager[Any]]
+
+
+class _Graph(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+    readings: Readings
+
+
+class GraphedSteps:
+    """Stands in for `step`, which must never wait for the GPU."""
+
+    def __init__(
+        self,
+        step: Callable[["Rollout"], Readings],
+        optimizer: torch.optim.Optimizer,
+        device: torch.device,
+        pause_acting: Pause,
+    ) -> None:
+        self._step, self._optimizer, self._pause_acting = step, optimizer, pause_acting
+        self._stream = torch.cuda.Stream(device)
+        self._rates = [torch.zeros((), device=device) for _ in optimizer.param_groups]
+        self._eager_steps = Counter[Hashable]()
+        self._graphs: dict[Hashable, _Graph] = {}
+
+    def __call__(self, rollout: "Rollout") -> Readings:
+        leaves, structure = optree.tree_flatten(rollout)
+        if not all(isinstance(x, Tensor) and x.is_cuda and not x.requires_grad for x in leaves):
+            return self._step(rollout)
+        shape = structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
+        if shape not in self._graphs:
+            if shape not in self._eager_steps and len(self._eager_steps) == _MAX_SHAPES:
+                return self._step(rollout)
+            if self._eager_steps[shape] < _EAGER_STEPS:
+                self._eager_steps[shape] += 1
+                with on_stream(self._stream):
+                    return self._step(rollout)
+            self._graphs[shape] = self._capture(rollout)
+        graph, inputs, readings = self._graphs[shape]
+        torch._foreach_copy_(inputs, leaves)
+        for rate, group in zip(self._rates, self._optimizer.param_groups, strict=True):
+            rate.fill_(group["lr"])
+        graph.replay()
+        assert readings.unread is not None
+        return readings._replace(unread=readings.unread.clone())
+
+    def _capture(self, rollout: "Rollout") -> _Graph:
+        inputs = optree.tree_map(torch.empty_like, rollout)
+        with (
+            self._pause_acting(),
+            self._with_rates_on_device(),
+            captured("loss", self._stream) as graph,
+        ):
+            readings = self._step(inputs)
+        return _Graph(graph, optree.tree_leaves(inputs), readings)
+
+    @contextlib.contextmanager
+    def _with_rates_on_device(self) -> Iterator[None]:
+        """A float would stay as it was at the capture. Checkpoints and the schedule keep floats."""
+        groups = self._optimizer.param_groups
+        earlier = [dict(group) for group in groups]
+        for group, rate in zip(groups, self._rates, strict=True):
+            group.update(lr=rate, capturable=True)
+        try:
+            yield
+        finally:
+            for group, settings in zip(groups, earlier, strict=True):
+                del group["capturable"]
+                group.update(settings)
