@@ -74,7 +74,9 @@ def _in_float32(forward: Callable[..., Any], *arguments: Any, **options: Any) ->
 
 
 def _widen(leaf: Any) -> Any:
-    return leaf.float() if isinstance(leaf, Tensor) and leaf.dtype is torch.bfloat16 else leaf
+    # Autocast may run cuDNN's recurrent layers in float16.
+    is_narrow = isinstance(leaf, Tensor) and leaf.dtype in (torch.bfloat16, torch.float16)
+    return leaf.float() if is_narrow else leaf
 
 
 def _compiled(forward: Forward, *arguments: Any, **options: Any) -> tuple[Output, Nest]:
