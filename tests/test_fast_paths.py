@@ -120,12 +120,20 @@ def test_images_are_convolved_in_parts_as_if_whole(network, monkeypatch):
     assert_near(*results)
 
 
-@pytest.mark.parametrize("name", ["Adam", "RMSprop"])
-def test_our_optimisers_are_torchs(name):
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("Adam", {}),
+        ("Adam", {"fused": True, "betas": (0.5, 0.8), "eps": 0.1}),
+        ("Adam", {"fused": True, "weight_decay": 0.1}),
+        ("RMSprop", {}),
+    ],
+)
+def test_our_optimisers_are_torchs(name, options):
     states = []
     for home in (optimizers, torch.optim):
         weight = nn.Parameter(torch.arange(5.0))
-        optimizer = getattr(home, name)([weight], 0.1)
+        optimizer = getattr(home, name)([weight], 0.1, **options)
         for _ in range(3):
             optimizer.zero_grad()
             weight.sin().sum().backward()

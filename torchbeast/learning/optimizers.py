@@ -1,4 +1,4 @@
-"""torch's Adam and RMSprop, less the decorators that hide their methods from its compiler.
+"""torch's Adam and RMSprop with shortcuts, and less the decorators for its compiler.
 
 Those import the compiler, which would double the time to a run's first update.
 """
@@ -7,7 +7,10 @@ import inspect
 from typing import Any
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor, nn, optim
+
+# A number would be made a tensor again for each parameter.
+_ONE = torch.ones((), device="cpu")
 
 
 class _Undecorated(optim.Optimizer):
@@ -26,7 +29,41 @@ class _Undecorated(optim.Optimizer):
 
 
 class Adam(_Undecorated, optim.Adam):
-    step = torch.no_grad()(inspect.unwrap(optim.Adam.step))
+    """On the CPU it calls the fused kernel itself: torch's way there costs four small steps."""
+
+    _plain_step = inspect.unwrap(optim.Adam.step)
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        group, *others = self.param_groups
+        weights = group["params"]
+        is_ordinary = (
+            not (closure or others or hasattr(self, "found_inf"))
+            and group["fused"]
+            and not (group["amsgrad"] or group["weight_decay"] or group["maximize"])
+            and all(type(p) is nn.Parameter and p.is_cpu and p.grad is not None for p in weights)
+            and all(states := [self.state.get(p, {}) for p in weights])
+        )
+        if not is_ordinary:
+            return self._plain_step(closure)
+        steps = [state["step"] for state in states]
+        torch._foreach_add_(steps, _ONE, alpha=1.0)
+        torch._fused_adam_(
+            weights,
+            [weight.grad for weight in weights],
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [],
+            steps,
+            lr=group["lr"],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            weight_decay=0.0,
+            eps=group["eps"],
+            amsgrad=False,
+            maximize=False,
+        )
+        return None
 
 
 class RMSprop(_Undecorated, optim.RMSprop):
