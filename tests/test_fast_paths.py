@@ -142,11 +142,14 @@ def test_our_optimisers_are_torchs(name, options):
     torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("momentum", [0, 0.9])
-def test_rmsprop_steps_or_skips_as_a_tensor_says(momentum):
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("RMSprop", {}), ("RMSprop", {"momentum": 0.9}), ("Adam", {"fused": True})],
+)
+def test_an_optimiser_steps_or_skips_as_a_tensor_says(name, options):
     weights = [nn.Parameter(torch.arange(5.0)) for _ in range(2)]
     ours, plain = (
-        home.RMSprop([weight], 0.1, momentum=momentum)
+        getattr(home, name)([weight], 0.1, **options)
         for home, weight in zip((optimizers, torch.optim), weights, strict=True)
     )
     for is_bad in (True, False, False, True, False):

@@ -76,7 +76,7 @@ class Strategy:
         norms = torch._foreach_norm(gradients) if gradients else [torch.zeros(())]
         device = norms[0].device
         total = torch.linalg.vector_norm(torch.stack([norm.to(device) for norm in norms]))
-        if total.is_cuda and can_skip_on_device(self.optimizer):
+        if not total.is_cpu and can_skip_on_device(self.optimizer):
             torch.nn.utils.clip_grads_with_norm_(self._parameters, max_norm, total)
             _step_unless(self.optimizer, ~total.isfinite())
             return total
