@@ -91,9 +91,10 @@ def _measure_pool(case: PoolCase, link: Link, processes: int, seconds: float) ->
 
 def report_links(seconds: float, repeats: int) -> Iterator[str]:
     def train(workload: Workload, link: Link) -> Rate:
-        return measure_rate(workload.settings | link.settings, seconds, environ=link.environ)
+        settings, over_tcp = workload.settings | link.settings, "transport" in link.settings
+        return measure_rate(settings, seconds, over_tcp=over_tcp, environ=link.environ)
 
-    yield "training over native gRPC on a Unix socket, against shared memory"
+    yield "training over native gRPC on TCP loopback, against shared memory"
     links = "native gRPC", "shared memory"
     for name in ("scalar", "pong"):
         rounds = [[train(WORKLOADS[name], LINKS[link]) for link in links] for _ in range(repeats)]

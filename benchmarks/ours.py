@@ -10,8 +10,14 @@ from benchmarks.meter import Meter
 from benchmarks.side import end_with_launcher, tell
 
 
-def train(settings: dict[str, Any], seconds: float, warm_up: float, learns: bool) -> None:
+def train(
+    settings: dict[str, Any], seconds: float, warm_up: float, learns: bool, over_tcp: bool
+) -> None:
     """Goes on until it is stopped, so that its memory can be measured."""
+    if over_tcp:
+        from benchmarks.over_tcp import with_tcp_servers
+
+        settings = with_tcp_servers(settings)
     config = torchbeast.Config(**settings, savedir=".", total_steps=10**12, disable_checkpoint=True)
     with torchbeast.Learner(config=config) as learner:
         num_envs = learner.config.num_actors

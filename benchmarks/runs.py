@@ -34,13 +34,14 @@ def measure_rate(
     seconds: float,
     *,
     learns: bool = True,
+    over_tcp: bool = False,
     warm_up: float = WARM_UP_SECONDS,
     deadline: float | None = None,
     environ: Mapping[str, str] = {},
 ) -> Rate:
     """Ours, with these fields of `Config`."""
     job = {"settings": settings, "seconds": seconds, "warm_up": warm_up, "learns": learns}
-    command = [sys.executable, "-m", "benchmarks.ours", json.dumps(job)]
+    command = [sys.executable, "-m", "benchmarks.ours", json.dumps(job | {"over_tcp": over_tcp})]
     return rate_of(command, deadline or seconds + START_DEADLINE_SECONDS, environ)
 
 

@@ -25,7 +25,7 @@ from benchmarks.peers import envs, install
 from benchmarks.peers.catalog import PEERS
 from benchmarks.peers.job import Choice, Job
 from benchmarks.processes import MeasurementError, launch
-from benchmarks.runs import Rate, rate_of
+from benchmarks.runs import Rate, measure_rate, rate_of
 from benchmarks.sync import measure_sync
 from benchmarks.workloads import WORKLOADS
 from torchbeast.envs.factory import EnvFactory
@@ -164,6 +164,13 @@ def test_the_pool_is_reported_against_a_bare_loop():
     case = links.PoolCase("benchmarks.free_envs:small", 8, WORKLOADS["pong"], ("in-process",))
     (line,) = links.report_pool_case(case, seconds=0.05, repeats=1)
     assert re.search(r"in-process: [\d,]+ steps/s.*% .*of the bare [\d,]+", line)
+
+
+@pytest.mark.slow
+def test_a_run_over_tcp_has_the_fleet_of_a_local_one():
+    settings = WORKLOADS["scalar"].settings | {"num_servers": 2}
+    local, remote = (measure_rate(settings, 0.05, warm_up=0, over_tcp=tcp) for tcp in (False, True))
+    assert (remote.envs, remote.servers) == (local.envs, 2)
 
 
 @pytest.mark.slow
