@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from torchbeast import Categorical
+from torchbeast.agents.distributions import Bernoulli
 
 
 def test_agrees_with_torch():
@@ -37,3 +38,12 @@ def test_the_extreme_draws_take_no_impossible_action(monkeypatch, draw):
     logits = torch.randn(10_000, 5)
     logits[:, [0, 4]] = -math.inf
     assert set(Categorical(logits).sample().tolist()) <= {1, 2, 3}
+
+
+def test_bits_are_drawn_by_their_probability_and_nan_shows_in_the_log_prob():
+    torch.manual_seed(0)
+    logits = torch.tensor([-2.0, 0.0, 1.0, torch.nan])
+    bits = Bernoulli(logits=logits.expand(20_000, -1), validate_args=False)
+    drawn = bits.sample()
+    torch.testing.assert_close(drawn.mean(0)[:3], logits[:3].sigmoid(), rtol=0, atol=0.02)
+    assert bits.log_prob(drawn)[:, 3].isnan().all()

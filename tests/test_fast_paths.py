@@ -177,7 +177,9 @@ sys.exit("torch._dynamo" in sys.modules)"""
         ({"precision": "bfloat16"}, 0.03),
         ({"acting_device": "CPU", "cuda_graphs": "on"}, 1e-5),
         *(
-            pytest.param(settings | {"disable_cuda": False}, 0.03, marks=needs_gpu)
+            pytest.param(
+                settings | {"disable_cuda": False, "cuda_graphs": "on"}, 0.03, marks=needs_gpu
+            )
             for settings in (
                 {"acting_device": "cpu"},
                 {"precision": "bfloat16"},
@@ -190,7 +192,8 @@ sys.exit("torch._dynamo" in sys.modules)"""
 def test_acting_and_learning_agree_with_the_plain_agent(make_learner, settings, tolerance):
     with make_learner(envs.Counter, use_lstm=True, learning_rate=0, **settings) as learner:
         rollout = take(learner, 3)[-1].to(learner.agent.policy.weight.device)
-        loss = learner.update(rollout)["total_loss"]
+        # The fourth is the first that a CUDA graph replays.
+        loss = [learner.update(rollout) for _ in range(5)][-1]["total_loss"]
     output, _ = learner.agent(rollout.steps, rollout.state)
     plain = output.policy.logits[:-1].gather(-1, rollout.action[..., None])[..., 0]
     torch.testing.assert_close(rollout.log_prob, plain, atol=tolerance, rtol=0)

@@ -137,6 +137,11 @@ def test_each_replay_samples_anew_and_carries_state(make_learner):
     assert repeats == pytest.approx(1 / 3, abs=0.1)
 
 
+def test_a_replaced_buffer_is_refused(small):
+    with pytest.raises(torchbeast.UsageError, match="Change it in place"):
+        torchbeast.train(envs.Counter, Tallying, total_steps=300, **small | {"cuda_graphs": "on"})
+
+
 @pytest.mark.parametrize(
     "settings",
     [

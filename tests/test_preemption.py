@@ -22,7 +22,7 @@ import torchbeast
 from torchbeast.runs import lease
 
 ENDLESS = ["--env", "support.envs:Counter", "--num_servers", 1, "--num_actors", 4]
-ENDLESS += ["--total_steps", 10**9]
+ENDLESS += ["--total_steps", 10**9, "--disable_cuda"]
 
 
 def wait_for_rows(run_dir, count):

@@ -209,7 +209,7 @@ def test_the_faults_of_every_learner_reach_the_log(tmp_path, run_dir):
     (tmp_path / "3").write_text("step")
     flags = ["--env", "support.traced:Traced", "--env_kwargs", json.dumps({"cues": str(tmp_path)})]
     flags += ["--num_learners", 2, "--num_actors", 4, "--num_servers", 0, "--total_steps", 4000]
-    result = run("polybeast", *flags, "--xpid", "run")
+    result = run("polybeast", *flags, "--xpid", "run", "--disable_cuda")
     assert result.returncode == 0, result.stderr
     assert "Rank 1: Replaced env 3" in (run_dir / "out.log").read_text()
     assert read_log(run_dir)[-1]["env_faults"] == "1"

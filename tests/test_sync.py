@@ -39,6 +39,7 @@ INEXACT = {
 
 
 def run_all(rendezvous, common):
+    torch.backends.cudnn.allow_tf32 = False
     common = common | {"rendezvous": rendezvous}
     results = {}
     for name, (settings, arguments) in (EXACT | INEXACT).items():

@@ -166,7 +166,7 @@ def test_two_learners_start_from_a_run_and_score_its_tasks(small, run_dir, strat
     flags = ["--env", ",".join(TASKS), "--init_from", source.run_dir, "--learning_rate", 0]
     flags += ["--num_learners", 2, "--num_servers", 0, "--num_actors", 4, "--total_steps", 4000]
     flags += ["--eval_interval", 2000, "--eval_episodes", 12, "--xpid", "run", *strategy]
-    result = run("polybeast", *flags)
+    result = run("polybeast", *flags, "--disable_cuda")
     assert result.returncode == 0, result.stderr
     assert_scored_by_task(rows := read_log(run_dir))
     names = ["eval/episodes", "eval/mean_return", *(f"eval/mean_return/{task}" for task in TASKS)]

@@ -69,6 +69,7 @@ def test_a_tracker_that_fails_never_stops_training(small, monkeypatch, where):
 def test_weights_and_biases_gets_one_run_from_two_learners(run_dir):
     flags = ["--env", "support.envs:Counter", "--total_steps", 3000, "--num_servers", 0]
     flags += ["--num_learners", 2, "--xpid", "run", "--wandb_project", "my-project"]
+    flags += ["--disable_cuda"]
     result = run(
         "polybeast", *flags, env={"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     )

@@ -99,7 +99,7 @@ def wire(
     if saved:
         updater.load_state_dict(saved)
     if has_graphs and (has_stock_loop or config.cuda_graphs == "on"):
-        updater.use_graphs(device, actor.paused)
+        parts.enter_context(updater.with_graphs(device, actor.paused))
 
     # Only now is anything written, so that a refused resume changes nothing.
     record = Record(directory, config, metrics.steps, plan.earlier_metadata) if directory else None

@@ -30,6 +30,7 @@ from torchbeast.agents.data import Nest, Rollout
 from torchbeast.config import Config
 from torchbeast.errors import UsageError
 from torchbeast.learners.share import Share
+from torchbeast.learning.compute import weights_of
 from torchbeast.learning.timing import Times, span
 
 
@@ -228,13 +229,8 @@ def as_acting() -> Iterator[None]:
 
 
 def _copy_weights(targets: list[torch.nn.Module], sources: list[torch.nn.Module]) -> None:
-    if weights := _weights(targets):
-        torch._foreach_copy_(weights, _weights(sources))
-
-
-def _weights(modules: list[torch.nn.Module]) -> list[Tensor]:
-    tables = (table for module in modules for table in (module._parameters, module._buffers))
-    return [tensor for table in tables for tensor in table.values() if tensor is not None]
+    if weights := weights_of(targets):
+        torch._foreach_copy_(weights, weights_of(sources))
 
 
 def _copy_result(result: Nest, structure: optree.PyTreeSpec, outputs: list[Tensor]) -> None:

@@ -86,6 +86,13 @@ def sample_with_log_prob(policy: Policy) -> tuple[Any, Tensor]:
     return torch.from_numpy(choice), torch.from_numpy(log_prob)
 
 
+class Bernoulli(torch.distributions.Bernoulli):
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        """For NaN, torch's would assert, which on a GPU leaves no way to save the run."""
+        draws = torch.rand(self._extended_shape(sample_shape), device=self.probs.device)
+        return (draws < self.probs).to(self.probs.dtype)
+
+
 class Normal:
     """Independent Gaussians, one for each element of `mean`. `log_std` broadcasts to it."""
 

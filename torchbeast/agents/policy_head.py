@@ -11,7 +11,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from torchbeast.agents.data import Nest, Step
-from torchbeast.agents.distributions import Categorical, Joint, Normal, Policy, multi_categorical
+from torchbeast.agents.distributions import (
+    Bernoulli,
+    Categorical,
+    Joint,
+    Normal,
+    Policy,
+    multi_categorical,
+)
 from torchbeast.envs.spaces import Leaf, choices_of, flatten_actions
 from torchbeast.errors import UsageError
 
@@ -78,7 +85,7 @@ class PolicyHead(nn.Linear):
             if counts:
                 parts.append(multi_categorical(_masked(values, own_mask), counts))
             elif isinstance(leaf.space, spaces.MultiBinary):
-                parts.append(torch.distributions.Bernoulli(logits=values, validate_args=False))
+                parts.append(Bernoulli(logits=values, validate_args=False))
             else:
                 parts.append(self._normal(values, slice(start, start + values.shape[-1])))
                 start += values.shape[-1]

@@ -35,6 +35,12 @@ def is_plain_cpu_float(tensor: torch.Tensor) -> bool:
     )
 
 
+def weights_of(modules: list[torch.nn.Module]) -> list[torch.Tensor]:
+    """Their own parameters and buffers, far faster than a walk from their root finds them."""
+    tables = (table for module in modules for table in (module._parameters, module._buffers))
+    return [tensor for table in tables for tensor in table.values() if tensor is not None]
+
+
 @contextlib.contextmanager
 def threads(count: int) -> Iterator[None]:
     earlier = torch.get_num_threads()

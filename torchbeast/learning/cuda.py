@@ -49,7 +49,10 @@ def captured(
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
+        # Ending a broken capture raises too.
+        cause = str(error.__context__ or error).partition("\n")[0]
         raise UsageError(
-            f"The agent's {method} cannot be captured as a CUDA graph. It must not read from the "
-            "GPU, as item() and indexing by a mask do, or copy to it. Or give --cuda_graphs off."
+            f"The agent's {method} cannot be captured as a CUDA graph ({cause}). It must not read "
+            "from the GPU, as item() and indexing by a mask do, or copy to it. Change it, or give "
+            "--cuda_graphs off, and start again in a new process."
         ) from error

@@ -9,6 +9,8 @@ import optree
 import torch
 from torch import Tensor
 
+from torchbeast.errors import UsageError
+from torchbeast.learning.compute import weights_of
 from torchbeast.learning.cuda import captured, on_stream
 from torchbeast.learning.readings import Readings
 
@@ -27,6 +29,7 @@ class _Graph(NamedTuple):
     graph: torch.cuda.CUDAGraph
     inputs: list[Tensor]
     readings: Readings
+    addresses: list[int]  # Of the agent's parameters and buffers.
 
 
 class GraphedSteps:
@@ -35,11 +38,13 @@ class GraphedSteps:
     def __init__(
         self,
         step: Callable[["Rollout"], Readings],
+        agent: torch.nn.Module,
         optimizer: torch.optim.Optimizer,
         device: torch.device,
         pause_acting: Pause,
     ) -> None:
         self._step, self._optimizer, self._pause_acting = step, optimizer, pause_acting
+        self._modules = list(agent.modules())
         self._stream = torch.cuda.Stream(device)
         self._rates = [torch.zeros((), device=device) for _ in optimizer.param_groups]
         self._eager_steps = Counter[Hashable]()
@@ -58,7 +63,12 @@ class GraphedSteps:
                 with on_stream(self._stream):
                     return self._step(rollout)
             self._graphs[shape] = self._capture(rollout)
-        graph, inputs, readings = self._graphs[shape]
+        graph, inputs, readings, addresses = self._graphs[shape]
+        if addresses != self._addresses():
+            raise UsageError(
+                "A parameter or buffer of the agent was replaced, but a CUDA graph reads the old "
+                "one. Change it in place, as with copy_ or +=, or give --cuda_graphs off."
+            )
         torch._foreach_copy_(inputs, leaves)
         for rate, group in zip(self._rates, self._optimizer.param_groups, strict=True):
             rate.fill_(group["lr"])
@@ -74,7 +84,10 @@ class GraphedSteps:
             captured("loss", self._stream) as graph,
         ):
             readings = self._step(inputs)
-        return _Graph(graph, optree.tree_leaves(inputs), readings)
+        return _Graph(graph, optree.tree_leaves(inputs), readings, self._addresses())
+
+    def _addresses(self) -> list[int]:
+        return [tensor.data_ptr() for tensor in weights_of(self._modules)]
 
     @contextlib.contextmanager
     def _with_rates_on_device(self) -> Iterator[None]:

@@ -1,8 +1,9 @@
 """One update: loss, backward, sync, clip, step."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -45,13 +46,18 @@ class Updater:
         self._scheduler = torch.optim.lr_scheduler.LambdaLR(self._optimizer, self._factor)
         self._graphed_step: Callable[[Rollout], Readings] | None = None
 
-    def use_graphs(self, device: torch.device, pause_acting: Pause) -> None:
+    @contextlib.contextmanager
+    def with_graphs(self, device: torch.device, pause_acting: Pause) -> Iterator[None]:
         """Where a step never waits for the GPU. One of several learners reads what they summed."""
         is_alone = type(self.strategy) is Strategy
         if device.type == "cuda" and is_alone and can_skip_on_device(self._optimizer):
             self._graphed_step = GraphedSteps(
-                self._step_here, self._optimizer, device, pause_acting
+                self._step_here, self.agent, self._optimizer, device, pause_acting
             )
+        try:
+            yield
+        finally:
+            self._graphed_step = None
 
     def warnings(self) -> list[str]:
         if not isinstance(self.strategy, SummedGradients):

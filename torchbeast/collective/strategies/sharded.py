@@ -31,6 +31,10 @@ class _LossModule(nn.Module):
         return compute()
 
 
+def _leave_weights_in_place() -> None:
+    """cuDNN would move them into one buffer, while FSDP2 went on gathering into the old ones."""
+
+
 class Sharded(Strategy):
     """Between steps `module` holds whole, ordinary tensors, gathered for the next step."""
 
@@ -51,6 +55,9 @@ class Sharded(Strategy):
         device = next(module.parameters()).device
         mesh = _make_mesh(channel, hosts, device)
         self._num_replicas = len(set(hosts))
+        for part in module.modules():
+            if isinstance(part, nn.RNNBase) and device.type == "cuda":
+                part.flatten_parameters = _leave_weights_in_place  # type: ignore[method-assign]
         self._root: Any = fully_shard(
             _LossModule(module),
             mesh=mesh,
