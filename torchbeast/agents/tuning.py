@@ -64,7 +64,8 @@ def _in_bfloat16(forward: Forward, step: Step, *more: Any, **options: Any) -> tu
     with torch.autocast(step.first.device.type, torch.bfloat16):
         output, state = forward(step, *more, **options)
     value, extras, state = optree.tree_map(_widen, (output.value, output.extras, state))
-    return output._replace(value=value, extras=extras), state
+    # torch 2.11 compiles `_replace` to an empty tuple.
+    return Output(output.policy, value, extras), state
 
 
 def _in_float32(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
