@@ -83,6 +83,13 @@ def ranks(request, tmp_path_factory):
     return on_ranks(size, run_all, common)
 
 
+@pytest.fixture(autouse=True)
+def spare_what_gloo_refuses_on_cuda(request):
+    if "gloo-cuda" in request.node.name and "sharded" in request.node.name:
+        assert "--shard on GPUs needs NCCL" in request.getfixturevalue("ranks")[0]["sharded"]
+        pytest.skip("--shard on GPUs needs NCCL")
+
+
 def train_plainly(result, agent=syncing.Branching, poisoned=None, hosts=None):
     plain = Plain(result, agent)
     for index in range(UPDATES):

@@ -53,6 +53,9 @@ class Sharded(Strategy):
         _check_shardable(module)
         self._channel = channel
         device = next(module.parameters()).device
+        if device.type == "cuda" and torch.distributed.get_backend() == "gloo":
+            # torch crashes as it gathers the optimiser's state for a checkpoint.
+            raise UsageError("--shard on GPUs needs NCCL. Drop it, or drop --backend gloo.")
         mesh = _make_mesh(channel, hosts, device)
         self._num_replicas = len(set(hosts))
         for part in module.modules():
