@@ -10,7 +10,7 @@ from torchbeast.config import Config
 from torchbeast.learners.quotas import count_cores
 
 # With fewer, a server spends more on its groups than on its envs.
-_ENVS_PER_CORE = 8
+_ENVS_PER_CORE = 16
 # The policy lag grows with this.
 _MAX_ENVS_PER_COLUMN = 8
 _MAX_ENVS = 4096

@@ -1,5 +1,6 @@
 """The servers that a learner should be using."""
 
+import dataclasses
 import logging
 
 from torchbeast.acting.dialing import Dialer
@@ -25,8 +26,10 @@ class Roster:
         elif config.num_servers == 0:
             self.names = [""]
         else:
-            self._pickled_factory = pickle_factory(factory)
             count = config.num_servers or min(share.cores, _MAX_DEFAULT_SERVERS)
+            if count >= share.cores:
+                factory = dataclasses.replace(factory, atari_threads=1)
+            self._pickled_factory = pickle_factory(factory)
             # Those of --pipes_basename, which all learners of a host share.
             self.names = [str(share.local_rank * count + number) for number in range(count)]
         self._last_reading: list[str] | str = self.names

@@ -42,6 +42,7 @@ class EnvFactory:
     source: OneSource | EnvSpec | Sequence[OneSource | EnvSpec]
     kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     use_vector_env: bool = True
+    atari_threads: int = 0  # For each vector env. ale-py takes 0 for one a core.
 
     @property
     def name(self) -> str:
@@ -130,7 +131,7 @@ class EnvFactory:
             return DrawnAtari(spec, **self.kwargs)
         if atari.is_atari(spec):
             vector_env = load_env_creator("ale_py.vector_env:AtariVectorEnv")
-            defaults = atari.vector_env_arguments(spec)
+            defaults = atari.vector_env_arguments(spec) | {"num_threads": self.atari_threads}
             return vector_env(**self._arguments(vector_env, offers, defaults))
         if spec.vector_entry_point and (self.use_vector_env or not spec.entry_point):
             make: Any = functools.partial(gymnasium.make_vec, spec, num_envs=offers["num_envs"])
