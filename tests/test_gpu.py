@@ -31,7 +31,7 @@ with_and_without_graphs = pytest.mark.parametrize("graphs", ["on", "off"])
 
 @pytest.fixture
 def small(small):
-    return small | {"disable_cuda": False, "cuda_graphs": "auto"}
+    return small | {"disable_cuda": False}
 
 
 def plain_optimizer(agent):

@@ -300,7 +300,7 @@ class ComputeSettings(Settings):
     """Run the agent's forward through torch.compile, in acting and in learning."""
     acting_device: str | None = None
     """A device for acting alone, such as cuda:1 or cpu. By default, the learner's."""
-    cuda_graphs: Literal["auto", "on", "off"] = "off"
+    cuda_graphs: Literal["auto", "on", "off"] = "auto"
     """Replay acting and updates as CUDA graphs. auto leaves out your own agent and your loop."""
     torch_threads: Annotated[Count, Field(le=1024)] | None = None
     """Threads for each torch operation. By default, half the cores that no server uses."""

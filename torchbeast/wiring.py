@@ -75,7 +75,7 @@ def wire(
     # A graph replays kernels and no Python, so it would miss what a user's code decides anew.
     is_stock = source is None and not config.agent and not config.deterministic
     has_graphs = config.cuda_graphs == "on" or (config.cuda_graphs == "auto" and is_stock)
-    devices = Devices(device, config.acting_device, has_streams=has_graphs, has_graphs=has_graphs)
+    devices = Devices(device, config.acting_device, has_streams=True, has_graphs=has_graphs)
     # Its copy of the agent is made before --shard takes hold of the parameters.
     actor = _kind_of_actor(agent, config, devices)(agent, fleet, config, plan.share, devices)
     parts.callback(actor.close)
