@@ -41,15 +41,18 @@ if(TORCHBEAST_HAS_GRPC)
 endif()
 
 add_library(kernels STATIC
+  src/cc/kernels/activations.cc
   src/cc/kernels/dense.cc
   src/cc/kernels/kernels.cc
-  src/cc/kernels/mlp_policy.cc)
+  src/cc/kernels/sparse_conv.cc
+  src/cc/kernels/stock_policy.cc)
 target_include_directories(kernels PUBLIC src/cc)
 target_link_libraries(kernels PRIVATE warnings)
 # Otherwise a loop with a comparison is not vectorised, nor a product fused with its sum.
 target_compile_options(kernels PRIVATE -fno-trapping-math -ffp-contract=fast)
 
 pybind11_add_module(_core NO_EXTRAS
+  src/cc/bindings/conv_bindings.cc
   src/cc/bindings/dense_bindings.cc
   src/cc/bindings/kernel_bindings.cc
   src/cc/bindings/link_bindings.cc

@@ -76,7 +76,7 @@ def test_a_policy_that_is_nan_is_refused(make_learner):
 def test_layers_that_do_not_fit_are_refused(shapes):
     layers = [(np.zeros(shape, np.float32), np.zeros(shape[0], np.float32)) for shape in shapes]
     with pytest.raises(ValueError, match="do not fit"):
-        _core.MlpPolicy(0).load(layers, 0)
+        _core.StockPolicy(0).load(layers, _core.Activation.TANH, None, 0)
 
 
 def gradients_of(agent, loss_and_terms):

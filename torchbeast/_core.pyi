@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 _Arrays = Sequence[NDArray[Any]]
 
 DENSE_WIDTH: int
+LANES: int
 
 def dense_tanh(*arrays: NDArray[Any]) -> NDArray[Any]: ...
 def dense_tanh_gradients(*arrays: NDArray[Any], needs_input: bool) -> _Arrays: ...
@@ -72,10 +73,37 @@ class Notice:
     env_id: int
     had_progressed: bool
 
-class MlpPolicy:
+class Activation(Enum):
+    NONE = 0
+    TANH = 1
+    RELU = 2
+    NORMALIZED_RELU = 3
+
+class SparseConv:
+    def __init__(
+        self,
+        weight: NDArray[Any],
+        bias: NDArray[Any],
+        padding: int,
+        height: int,
+        width: int,
+        channels_last: bool,
+        divisor: float,
+        activation: Activation,
+    ) -> None: ...
+    def apply(self, images: NDArray[Any]) -> NDArray[Any]: ...
+    def gradients(self, images: NDArray[Any], gradient: NDArray[Any]) -> _Arrays: ...
+
+class StockPolicy:
     seconds_in_act: float
     def __init__(self, seed: int) -> None: ...
-    def load(self, layers: Sequence[tuple[NDArray[Any], NDArray[Any]]], version: int) -> None: ...
+    def load(
+        self,
+        layers: Sequence[tuple[NDArray[Any], NDArray[Any]]],
+        activation: Activation,
+        conv: SparseConv | None,
+        version: int,
+    ) -> None: ...
 
 class RolloutSummary:
     valid_steps: int
@@ -143,7 +171,7 @@ class ActorPool:
     def answer(self, policy_version: int) -> None: ...
     def answer_with(
         self,
-        policy: MlpPolicy,
+        policy: StockPolicy,
         observation: NDArray[Any],
         action: NDArray[Any],
         log_prob: NDArray[Any],

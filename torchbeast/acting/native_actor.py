@@ -1,4 +1,4 @@
-"""Acts for the stock MLP in C++. In Python, acting and learning would take turns at the GIL."""
+"""Acts for small stock networks in C++. In Python, acting and learning would share the GIL."""
 
 import time
 from typing import Any
@@ -9,24 +9,23 @@ from torchbeast import _core
 from torchbeast.acting.actor import non_finite_policy
 from torchbeast.acting.schedules import ThreadedActor
 from torchbeast.agents.agent import Agent
-from torchbeast.agents.networks import as_plain_mlp
-from torchbeast.agents.plain_mlp import PlainMlp
+from torchbeast.agents.networks import as_plain_network
 from torchbeast.learning.timing import Times
 
 
 class NativeActor(ThreadedActor):
-    """For an agent that is a `PlainMlp`."""
+    """For an agent that is a `PlainMlp` or a `PlainConv`."""
 
     @staticmethod
     def takes(agent: Agent) -> bool:
-        return as_plain_mlp(agent) is not None
+        return as_plain_network(agent) is not None
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        mlp = PlainMlp.of(self._agent)
-        assert mlp
-        self._weights = mlp.acting_arrays()  # Views of the acting copy's.
-        self._policy = _core.MlpPolicy(seed=int(torch.randint(2**62, ())))
+        network = as_plain_network(self._agent)
+        assert network
+        self._policy = _core.StockPolicy(seed=int(torch.randint(2**62, ())))
+        self._load = network.loader(self._policy, self._steps.observation)
 
     def take_times(self) -> Times:
         self._acting_seconds = self._policy.seconds_in_act
@@ -34,7 +33,7 @@ class NativeActor(ThreadedActor):
 
     def _note_new_weights(self) -> None:
         start = time.monotonic()
-        self._policy.load(self._weights, self._version)  # It waits for the end of a batch.
+        self._load(self._version)  # It waits for the end of a batch.
         self._waiting_seconds += time.monotonic() - start
 
     def _answer_batches(self) -> None:

@@ -66,7 +66,7 @@ class ImageInput:
     def __init__(self, space: Space[Any]) -> None:
         assert space.shape is not None
         self._channels_last = space.shape[0] == space.shape[1] or space.shape[2] < space.shape[0]
-        self._divisor = divisor_of(space)
+        self.divisor = divisor_of(space)
         self.channels, self.height, self.width = (
             (space.shape[2], *space.shape[:2]) if self._channels_last else space.shape
         )
@@ -82,8 +82,11 @@ class ImageInput:
             return torso(self._as_float(images))
         return torch.cat([torso(self._as_float(part)) for part in images.tensor_split(count)])
 
+    def channels_first(self, images: Tensor) -> Tensor:
+        """A view [N, C, H, W] of `images` [N, ...]."""
+        return images.permute(0, 3, 1, 2) if self._channels_last else images
+
     def _as_float(self, images: Tensor) -> Tensor:
-        if self._channels_last:
-            images = images.permute(0, 3, 1, 2)
         # Convolutions are faster in this memory order, and it is cheapest to reach in uint8.
-        return as_float(images.contiguous(memory_format=torch.channels_last), self._divisor)
+        images = self.channels_first(images).contiguous(memory_format=torch.channels_last)
+        return as_float(images, self.divisor)

@@ -8,15 +8,19 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from torchbeast._core import Activation
 from torchbeast.agents.actor_critic import ActorCritic, with_clipped_reward
 from torchbeast.agents.data import Rollout, Step
 from torchbeast.agents.encoder import SMALLEST_NATURE_SIDE, SMALLEST_SIDE, Encoder
 from torchbeast.agents.inputs import FlatInput, ImageInput
+from torchbeast.agents.plain_conv import PlainConv
 from torchbeast.agents.plain_mlp import PlainMlp
 from torchbeast.agents.policy_head import start_even
+from torchbeast.agents.tanh_layers import is_hooked
 from torchbeast.config import Config
 from torchbeast.envs.spaces import flatten_actions, has_box
 from torchbeast.errors import UsageError
+from torchbeast.learning.sparse_conv import activate, sparse_conv, suits_conv_kernel
 
 
 class Mlp(ActorCritic):
@@ -55,12 +59,12 @@ class Mlp(ActorCritic):
         self, rollout: Rollout
     ) -> tuple[Tensor, Mapping[str, Tensor | float]]:
         # Once NumPy has seen the weights, sharding can no longer free them.
-        if not self.config.shard and (mlp := as_plain_mlp(self)) and mlp.takes(rollout.steps):
+        if not self.config.shard and (mlp := _as_plain_mlp(self)) and mlp.takes(rollout.steps):
             return mlp.loss(rollout, self.config, self.reward(rollout))
         return super()._stock_loss_to_minimise(rollout)
 
 
-def as_plain_mlp(agent: nn.Module) -> PlainMlp | None:
+def _as_plain_mlp(agent: nn.Module) -> PlainMlp | None:
     """A subclass may compute anything."""
     return PlainMlp.of(agent) if type(agent) is Mlp else None
 
@@ -82,24 +86,31 @@ class SmallConv(ActorCritic):
     ) -> None:
         super().__init__(observation_space, action_space, config)
         self._images = ImageInput(observation_space)
-        self._has_layer_norm = layer_norm
+        self._activation = Activation.NORMALIZED_RELU if layer_norm else Activation.RELU
         self.conv = nn.Conv2d(self._images.channels, 16, 3)
         self.fc = nn.Linear(16 * (self._images.height - 2) * (self._images.width - 2), 128)
         self.add_heads(128, lstm_size=128)
         start_even(self.policy)
 
     def features(self, step: Step) -> Tensor:
-        maps = self._images.through(self._convolve, step.observation)
-        return self._activate(self.fc(maps)).unflatten(0, step.first.shape)
+        images = self._images.channels_first(step.observation.flatten(0, 1))
+        if suits_conv_kernel(self.conv, images) and not is_hooked(self.conv):
+            maps = _as_rows(sparse_conv(self.conv, images, self._images.divisor, self._activation))
+        else:
+            maps = self._images.through(self._convolve, step.observation)
+        return activate(self.fc(maps), self._activation).unflatten(0, step.first.shape)
 
     def _convolve(self, images: Tensor) -> Tensor:
-        # Channels last is the order that the maps already have in memory.
-        return self._activate(self.conv(images).permute(0, 2, 3, 1).flatten(1))
+        return activate(_as_rows(self.conv(images)), self._activation)
 
-    def _activate(self, hidden: Tensor) -> Tensor:
-        if self._has_layer_norm:
-            hidden = nn.functional.layer_norm(hidden, hidden.shape[-1:])
-        return hidden.relu()
+
+def as_plain_network(agent: nn.Module) -> PlainMlp | PlainConv | None:
+    return PlainConv.of(agent) if type(agent) is SmallConv else _as_plain_mlp(agent)
+
+
+def _as_rows(maps: Tensor) -> Tensor:
+    """Channels last is the order that `maps` [N, C, H, W] already have in memory."""
+    return maps.permute(0, 2, 3, 1).flatten(1)
 
 
 class NatureCnn(ActorCritic):

@@ -1,6 +1,7 @@
 """The stock MLP, when all of it is work for the kernels, as arrays that they take."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,9 @@ from torchbeast.config import Config
 from torchbeast.learning.compute import HAS_AVX512, is_plain_cpu_float, suits_kernels
 from torchbeast.learning.fused_loss import Floats, loss_gradients, with_known_gradients
 
+# Gives a policy the present weights, under a version.
+PolicyLoader = Callable[[int], None]
+
 
 class PlainMlp(NamedTuple):
     """Tanh layers on a vector, then a categorical policy and a value."""
@@ -31,27 +35,21 @@ class PlainMlp(NamedTuple):
         """None if a setting, or what a user has done to it, makes `mlp` any more than that."""
         if type(encoder := mlp.encoder) is not Encoder:
             return None
-        space, config = mlp.observation_space, mlp.config
+        space = mlp.observation_space
         layers: list[Any] = list(encoder.layers)
         policy, value = mlp.policy, mlp.baseline
         is_plain = (
-            HAS_AVX512
+            has_plain_policy(mlp)
             and isinstance(space, spaces.Box)
             and space.dtype == np.float32
             and len(space.shape) < 3
-            and isinstance(mlp.action_space, spaces.Discrete)
-            and MASK_KEY not in config.info_keys
-            and mlp.core is mlp.value_encoder is None
-            and not {"act", "features", "value_features"} & vars(mlp).keys()
+            and mlp.value_encoder is None
             and list(map(type, encoder.leaves)) == [FlatInput]
             and layers
             and all(type(x) is nn.Linear and fits_dense_kernel(x) for x in layers)
-            and (type(policy), type(value)) == (PolicyHead, nn.Linear)
-            and policy.bias is not None
+            and type(value) is nn.Linear
             and value.bias is not None
-            and is_plain_cpu_float(policy.weight.data)
-            # Normalising, bfloat16 and compiling all replace `forward`.
-            and not any(map(is_hooked, (mlp, encoder, *encoder.leaves, *layers, policy, value)))
+            and not any(map(is_hooked, (encoder, *encoder.leaves, *layers, value)))
         )
         return PlainMlp(layers, policy, value) if is_plain else None
 
@@ -65,15 +63,16 @@ class PlainMlp(NamedTuple):
             and not torch.is_autocast_enabled("cpu")
         )
 
-    def acting_arrays(self) -> list[tuple[Floats, Floats]]:
-        return list(map(_arrays_of, (*self.layers, self.policy)))
+    def loader(self, policy: _core.StockPolicy, observation: Tensor) -> PolicyLoader:
+        layers = list(map(arrays_of, (*self.layers, self.policy)))
+        return functools.partial(policy.load, layers, _core.Activation.TANH, None)
 
     def loss(
         self, rollout: Rollout, config: Config, reward: Tensor
     ) -> tuple[Tensor, dict[str, float]]:
         """The stock loss, with its gradient worked out here. `reward` is [T, B]."""
-        layers = list(map(_arrays_of, self.layers))
-        policy, value = _arrays_of(self.policy), _arrays_of(self.value)
+        layers = list(map(arrays_of, self.layers))
+        policy, value = arrays_of(self.policy), arrays_of(self.value)
         rows = [rollout.steps.observation.numpy().reshape(*rollout.steps.first.shape, -1)]
         for layer in layers:
             rows.append(_core.dense_tanh(rows[-1], *layer))
@@ -98,5 +97,22 @@ class PlainMlp(NamedTuple):
         return with_known_gradients(sum(terms.values()), parameters, found), terms
 
 
-def _arrays_of(layer: nn.Linear) -> tuple[Floats, Floats]:
+def has_plain_policy(network: Any) -> bool:
+    """Whether a stock network samples one choice straight from its features."""
+    return (
+        HAS_AVX512
+        and isinstance(network.action_space, spaces.Discrete)
+        and MASK_KEY not in network.config.info_keys
+        and network.core is None
+        and not {"act", "features", "value_features"} & vars(network).keys()
+        and type(policy := network.policy) is PolicyHead
+        and policy.bias is not None
+        and is_plain_cpu_float(policy.weight.data)
+        # Normalising, bfloat16 and compiling all replace `forward`.
+        and not (is_hooked(network) or is_hooked(policy))
+    )
+
+
+def arrays_of(layer: nn.Linear) -> tuple[Floats, Floats]:
+    """Views, which follow the weights."""
     return layer.weight.numpy(force=True), layer.bias.numpy(force=True)

@@ -1,7 +1,7 @@
 """Runs large linear layers on oneDNN. torch's choice, MKL, leaves out AMD's AVX-512."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,23 +21,27 @@ def is_onednn_faster() -> bool:
     return is_possible and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
 
 
-@contextlib.contextmanager
-def on_onednn(network: nn.Module) -> Iterator[None]:
+def on_onednn(network: nn.Module) -> contextlib.AbstractContextManager[None]:
     """Copies of `network` that are made meanwhile stay so."""
     layers = [
         layer
         for layer in network.modules()
         if type(layer) is nn.Linear and layer.weight.numel() >= _MIN_WEIGHTS and layer.weight.is_cpu
     ]
+    return as_class(layers, Linear)
+
+
+@contextlib.contextmanager
+def as_class(layers: Sequence[nn.Module], subclass: type[nn.Module]) -> Iterator[None]:
     for layer in layers:
-        layer.__class__ = Linear
+        layer.__class__ = subclass
     try:
         yield
     finally:
         for layer in layers:
             # A parametrisation may have given it a class of its own since.
-            if type(layer) is Linear:
-                layer.__class__ = nn.Linear  # type: ignore[assignment]
+            if type(layer) is subclass:
+                layer.__class__ = subclass.__bases__[0]
 
 
 class Linear(nn.Linear):

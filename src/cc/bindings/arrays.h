@@ -3,7 +3,10 @@
 
 #include <pybind11/numpy.h>
 
+#include <optional>
 #include <vector>
+
+#include "kernels/sparse_conv.h"
 
 namespace torchbeast {
 
@@ -20,6 +23,23 @@ inline Shape shape_of(const pybind11::array& array) {
 inline void require(bool holds) {
   if (!holds)
     throw pybind11::value_error("the arrays do not have the shapes that this kernel takes");
+}
+
+// Of `array` [rows, ...], which is contiguous, and float32, uint8 or bool.
+inline Observations observations_of(const pybind11::array& array) {
+  const bool are_bytes = Array<bool>::check_(array) || Array<uint8_t>::check_(array);
+  require((are_bytes || Floats::check_(array)) && array.ndim() > 0 && array.shape(0) > 0);
+  const auto rows = static_cast<size_t>(array.shape(0));
+  return {array.data(), rows, static_cast<size_t>(array.size()) / rows, are_bytes};
+}
+
+template <typename Work>
+void run_kernel(size_t num_results, const Work& work) {
+  // Below this many, handing the GIL over takes longer than the work.
+  constexpr size_t kResultsWorthTheGil = size_t{1} << 16U;
+  std::optional<pybind11::gil_scoped_release> release;
+  if (num_results >= kResultsWorthTheGil) release.emplace();
+  work();
 }
 
 }  // namespace torchbeast

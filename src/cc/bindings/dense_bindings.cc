@@ -7,15 +7,12 @@
 #include "bindings/arrays.h"
 #include "bindings/bindings.h"
 #include "kernels/dense.h"
-#include "kernels/mlp_policy.h"
+#include "kernels/stock_policy.h"
 
 namespace py = pybind11;
 
 namespace torchbeast {
 namespace {
-
-// Below this many results, handing the GIL over takes longer than the work.
-constexpr size_t kResultsWorthTheGil = size_t{1} << 16U;
 
 Dense layer_of(const Floats& input, const Floats& weight) {
   require(weight.ndim() == 2 && weight.size() > 0 && input.ndim() > 0);
@@ -27,9 +24,7 @@ Dense layer_of(const Floats& input, const Floats& weight) {
 
 template <typename Work>
 void run(const Dense& layer, const Work& work) {
-  std::optional<py::gil_scoped_release> release;
-  if (layer.rows * layer.outputs >= kResultsWorthTheGil) release.emplace();
-  work();
+  run_kernel(layer.rows * layer.outputs, work);
 }
 
 template <bool IsNarrow>
@@ -73,8 +68,8 @@ py::tuple narrow_backward(const Floats& input, const Floats& weight, const Float
   return py::make_tuple(of_input, of_weight, of_bias);
 }
 
-void load(MlpPolicy& policy, const std::vector<std::pair<Floats, Floats>>& arrays,
-          int64_t version) {
+void load(StockPolicy& policy, const std::vector<std::pair<Floats, Floats>>& arrays,
+          Activation activation, std::optional<SparseConv> conv, int64_t version) {
   std::vector<Weights> layers;
   layers.reserve(arrays.size());
   for (const auto& [weight, bias] : arrays) {
@@ -82,16 +77,17 @@ void load(MlpPolicy& policy, const std::vector<std::pair<Floats, Floats>>& array
         {{weight.data(), weight.data() + weight.size()}, {bias.data(), bias.data() + bias.size()}});
   }
   const py::gil_scoped_release release;
-  policy.load(std::move(layers), version);
+  policy.load({std::move(conv), std::move(layers), activation}, version);
 }
 
 }  // namespace
 
 void bind_dense(py::module_& module) {
-  py::class_<MlpPolicy>(module, "MlpPolicy")
+  py::class_<StockPolicy>(module, "StockPolicy")
       .def(py::init<uint64_t>(), py::arg("seed"))
-      .def("load", &load, py::arg("layers"), py::arg("version"))
-      .def_property_readonly("seconds_in_act", &MlpPolicy::seconds_in_act);
+      .def("load", &load, py::arg("layers"), py::arg("activation"), py::arg("conv"),
+           py::arg("version"))
+      .def_property_readonly("seconds_in_act", &StockPolicy::seconds_in_act);
   module.attr("DENSE_WIDTH") = kDenseWidth;
   module.def("dense_tanh", &forward<false>, py::arg("input"), py::arg("weight"), py::arg("bias"));
   module.def("narrow_dense", &forward<true>, py::arg("input"), py::arg("weight"), py::arg("bias"));

@@ -14,7 +14,7 @@
 
 #include "bindings/arrays.h"
 #include "bindings/bindings.h"
-#include "kernels/mlp_policy.h"
+#include "kernels/stock_policy.h"
 #include "pool/actor_pool.h"
 #include "pool/rollout_store.h"
 
@@ -59,19 +59,16 @@ class BorrowingPool : private Loan, public ActorPool {
 };
 
 // The arrays are the pool's own. Returns true once it is closed, or false at a NaN.
-bool answer_with(BorrowingPool& pool, MlpPolicy& policy, const Floats& observation,
+bool answer_with(BorrowingPool& pool, StockPolicy& policy, const py::array& observation,
                  Array<int64_t> action, Floats log_prob) {
-  require(observation.ndim() == 2 && observation.shape(0) == action.size());
-  require(log_prob.size() == action.size());
-  const auto capacity = static_cast<size_t>(action.size());
-  const auto inputs = static_cast<size_t>(observation.shape(1));
-  const float* seen = observation.data();
+  const Observations seen = observations_of(observation);
+  require(observation.shape(0) == action.size() && log_prob.size() == action.size());
   int64_t* actions = action.mutable_data();
   float* log_probs = log_prob.mutable_data();
   const py::gil_scoped_release release;
   while (const auto rows = pool.next_batch(std::numeric_limits<double>::infinity())) {
-    require(*rows <= capacity);
-    const int64_t version = policy.act(seen, *rows, inputs, actions, log_probs);
+    require(*rows <= seen.rows);
+    const int64_t version = policy.act(seen.part(0, *rows), actions, log_probs);
     if (!std::all_of(log_probs, log_probs + *rows, [](float x) { return std::isfinite(x); })) {
       return false;
     }

@@ -3,19 +3,15 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <vector>
-
-#include "kernels/kernels.h"
-#include "kernels/vectors.h"
 
 namespace torchbeast {
 namespace {
 
-using Vector = float __attribute__((vector_size(64)));
-constexpr size_t kLanes = sizeof(Vector) / sizeof(float);
 constexpr size_t kVectors = kDenseWidth / kLanes;
 constexpr size_t kTileRows = 4;
 constexpr size_t kBlockRows = 64;
+// The weights of this many inputs stay in the first cache while all rows of a block pass.
+constexpr size_t kBlockInputs = 64;
 
 // sum [rows, width] += left [rows, depth] * right [depth, width]. Only `left` may be strided.
 struct Product {
@@ -71,8 +67,6 @@ WIDEST_VECTORS void undo_tanh(const float* result, const float* gradient, size_t
 }
 
 WIDEST_VECTORS void write_dots(const Dense& layer, const float* bias, float* result) {
-  using Half = float __attribute__((vector_size(32)));
-  using Quarter = float __attribute__((vector_size(16)));
   for (size_t row = 0; row < layer.rows; ++row) {
     for (size_t output = 0; output < layer.outputs; ++output) {
       Vector sum{};
@@ -83,38 +77,49 @@ WIDEST_VECTORS void write_dots(const Dense& layer, const float* bias, float* res
         std::memcpy(&right, layer.weight + (output * layer.inputs) + at, sizeof(right));
         sum += left * right;
       }
-      // In halves, because a loop over the lanes would add them one by one.
-      std::array<Half, 2> halves{};
-      std::memcpy(halves.data(), &sum, sizeof(sum));
-      const Half half = halves[0] + halves[1];
-      std::array<Quarter, 2> quarters{};
-      std::memcpy(quarters.data(), &half, sizeof(half));
-      const Quarter last = quarters[0] + quarters[1];
-      *result++ = bias[output] + ((last[0] + last[2]) + (last[1] + last[3]));
+      *result++ = bias[output] + sum_of(sum);
     }
   }
 }
 
+// In strips, because the rows of a wide matrix would evict each other from the cache.
 void transpose(const float* matrix, size_t height, size_t width, float* result) {
-  for (size_t column = 0; column < width; ++column) {
-    for (size_t row = 0; row < height; ++row) *result++ = matrix[(row * width) + column];
+  constexpr size_t kStripRows = 8;
+  for (size_t top = 0; top < height; top += kStripRows) {
+    for (size_t column = 0; column < width; ++column) {
+      for (size_t row = top; row < std::min(top + kStripRows, height); ++row) {
+        result[(column * height) + row] = matrix[(row * width) + column];
+      }
+    }
   }
 }
 
 }  // namespace
 
-void dense_tanh(const Dense& layer, const float* bias, float* result) {
-  const auto [rows, inputs, outputs, input, weight] = layer;
-  std::vector<float> by_input(inputs * outputs);
+AlignedFloats packed(const float* weight, size_t outputs, size_t inputs) {
+  AlignedFloats by_input(inputs * outputs);
   transpose(weight, outputs, inputs, by_input.data());
+  return by_input;
+}
+
+void packed_dense(const Dense& layer, const float* bias, Activation activation, float* result) {
+  const auto [rows, inputs, outputs, input, by_input] = layer;
   for (size_t top = 0; top < rows; top += kBlockRows) {
     const size_t count = std::min(kBlockRows, rows - top);
     float* block = result + (top * outputs);
     for (size_t row = 0; row < count; ++row) std::copy_n(bias, outputs, block + (row * outputs));
-    add_product(
-        {count, inputs, outputs, input + (top * inputs), inputs, 1, by_input.data(), block});
-    tanh_of(block, block, count * outputs);
+    for (size_t first = 0; first < inputs; first += kBlockInputs) {
+      add_product({count, std::min(kBlockInputs, inputs - first), outputs,
+                   input + (top * inputs) + first, inputs, 1, by_input + (first * outputs), block});
+    }
+    activate(activation, block, count, outputs);
   }
+}
+
+void dense_tanh(const Dense& layer, const float* bias, float* result) {
+  const auto [rows, inputs, outputs, input, weight] = layer;
+  const AlignedFloats by_input = packed(weight, outputs, inputs);
+  packed_dense({rows, inputs, outputs, input, by_input.data()}, bias, Activation::kTanh, result);
 }
 
 void narrow_dense(const Dense& layer, const float* bias, float* result) {
@@ -124,8 +129,8 @@ void narrow_dense(const Dense& layer, const float* bias, float* result) {
 void dense_tanh_gradients(const Dense& layer, const float* result, const float* gradient,
                           const DenseGradients& out) {
   const auto [rows, inputs, outputs, input, weight] = layer;
-  std::vector<float> by_input(inputs * outputs);
-  std::vector<float> before(kBlockRows * outputs);
+  AlignedFloats by_input(inputs * outputs);
+  AlignedFloats before(kBlockRows * outputs);
   std::fill_n(out.bias, outputs, 0.0F);
   for (size_t top = 0; top < rows; top += kBlockRows) {
     const size_t count = std::min(kBlockRows, rows - top);

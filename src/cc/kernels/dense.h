@@ -4,6 +4,9 @@
 
 #include <cstddef>
 
+#include "kernels/activations.h"
+#include "kernels/vectors.h"
+
 namespace torchbeast {
 
 // A layer's outputs must be a multiple of this, and so must inputs that need a gradient.
@@ -19,6 +22,12 @@ struct Dense {
 
 // `result` is [rows, outputs].
 void dense_tanh(const Dense& layer, const float* bias, float* result);
+
+// `weight` [outputs, inputs] in the order that packed_dense reads it.
+AlignedFloats packed(const float* weight, size_t outputs, size_t inputs);
+
+// For a layer whose weight is packed.
+void packed_dense(const Dense& layer, const float* bias, Activation activation, float* result);
 
 // With no tanh, for a head: any number of outputs, but inputs in multiples of kDenseWidth.
 void narrow_dense(const Dense& layer, const float* bias, float* result);

@@ -1,0 +1,133 @@
+"""A convolution on the CPU that skips zeros, which are most of a board game's planes."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from torchbeast import _core
+from torchbeast._core import Activation
+from torchbeast.learning.compute import HAS_AVX512, is_plain_cpu_float
+from torchbeast.learning.wide_layers import as_class
+
+# Past this share of inputs that are not zero, one thread of oneDNN is as fast.
+_MAX_DENSITY = 0.25
+_SAMPLED_IMAGES = 4
+_KERNEL_DTYPES = torch.bool, torch.uint8, torch.float32
+
+
+def skipping_zeros(network: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """For its first convolution, which sees the observations. Copies made meanwhile stay so."""
+    first = next((layer for layer in network.modules() if isinstance(layer, nn.Conv2d)), None)
+    return as_class([first] if first and fits_conv_kernel(first) else [], Conv2d)
+
+
+class Conv2d(nn.Conv2d):
+    def forward(self, input: Tensor) -> Tensor:
+        # With one channel, the strides would not say in which order torch lays out its result.
+        if not (
+            self.in_channels > 1
+            and is_plain_cpu_float(input)
+            and suits_conv_kernel(self, input)
+            and self.weight.is_contiguous()
+        ):
+            return super().forward(input)
+        maps = sparse_conv(self, input)
+        return maps.contiguous() if input.is_contiguous() else maps
+
+
+def fits_conv_kernel(layer: Any) -> bool:
+    return (
+        HAS_AVX512
+        and not torch.compiler.is_compiling()
+        and type(layer) in (nn.Conv2d, Conv2d)
+        and layer.stride == layer.dilation == (1, 1)
+        and (layer.groups, layer.padding_mode) == (1, "zeros")
+        and layer.kernel_size == ((side := layer.kernel_size[0]), side)
+        and layer.padding in [(padding, padding) for padding in range(side)]
+        and layer.out_channels % _core.LANES == 0
+        and layer.bias is not None
+        and is_plain_cpu_float(layer.weight.data)
+    )
+
+
+def suits_conv_kernel(layer: nn.Conv2d, images: Tensor) -> bool:
+    """Whether `sparse_conv` can take `images` [N, C, H, W], and is likely to be faster."""
+    if not (
+        type(images) is Tensor
+        and images.is_cpu
+        and fits_conv_kernel(layer)
+        and images.dtype in _KERNEL_DTYPES
+        and images.layout is torch.strided
+        and images.dim() == 4
+        and images.shape[1] == layer.in_channels
+        and len(images) > 0
+        and min(images.shape[2:]) >= layer.kernel_size[0]
+        and (images.is_contiguous() or images.is_contiguous(memory_format=torch.channels_last))
+        and not images.requires_grad
+        and not torch.is_autocast_enabled("cpu")
+    ):
+        return False
+    sample = images.numpy()[:: -(-len(images) // _SAMPLED_IMAGES)]
+    return bool(np.count_nonzero(sample) * torch.get_num_threads() <= _MAX_DENSITY * sample.size)
+
+
+def sparse_conv(
+    layer: nn.Conv2d, images: Tensor, divisor: float = 1, activation: Activation = Activation.NONE
+) -> Tensor:
+    """`layer(images / divisor)`, activated as one row. [N, F, H', W'], channels last in memory."""
+    return _SparseConv.apply(images, layer.weight, layer.bias, layer, divisor, activation)
+
+
+def conv_kernel(
+    layer: Any, images: Tensor, divisor: float, activation: Activation
+) -> _core.SparseConv:
+    """With the present weights, for images of the shape and memory order of `images`."""
+    # Once NumPy has seen the weights themselves, sharding can no longer free them.
+    weight, bias = (tensor.detach().clone().numpy() for tensor in (layer.weight, layer.bias))
+    height, width = images.shape[2:]
+    is_last = not images.is_contiguous()
+    return _core.SparseConv(
+        weight, bias, layer.padding[0], height, width, is_last, divisor, activation
+    )
+
+
+def activate(hidden: Tensor, activation: Activation) -> Tensor:
+    """The kernels' relu in torch, for `hidden` [N, ...]."""
+    if activation == Activation.NORMALIZED_RELU:
+        hidden = functional.layer_norm(hidden, hidden.shape[1:])
+    return hidden if activation == Activation.NONE else hidden.relu()
+
+
+def _in_memory_order(images: Tensor) -> Any:
+    return images.numpy() if images.is_contiguous() else images.numpy().transpose(0, 2, 3, 1)
+
+
+class _SparseConv(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, images: Tensor, weight: Tensor, bias: Tensor, *options: Any) -> Any:
+        layer, divisor, activation = context.options = options
+        context.kernel = conv_kernel(layer, images, divisor, activation)
+        context.save_for_backward(images, weight, bias)
+        maps = context.kernel.apply(_in_memory_order(images))
+        return torch.from_numpy(maps.transpose(0, 3, 1, 2))
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        images, *learned = context.saved_tensors
+        is_batched = torch._C._functorch.is_legacy_batchedtensor(gradient)  # As for a Jacobian.
+        if torch.is_grad_enabled() or is_batched or not is_plain_cpu_float(gradient):
+            layer, divisor, activation = context.options
+
+            def plain(weight: Tensor, bias: Tensor) -> Tensor:
+                maps = functional.conv2d(images / divisor, weight, bias, padding=layer.padding)
+                return activate(maps, activation)
+
+            found = torch.func.vjp(plain, *learned)[1](gradient)
+        else:
+            arrays = _in_memory_order(images), gradient.numpy(force=True).transpose(0, 2, 3, 1)
+            found = map(torch.from_numpy, context.kernel.gradients(*arrays))
+        return None, *found, None, None, None
