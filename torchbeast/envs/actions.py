@@ -53,7 +53,7 @@ class ActionFormat:
 
 def _offset(leaf: Leaf, start: Array, counts: Array, indices: Array) -> Array:
     # Read as unsigned, a negative index is too large as well.
-    if (outside := indices.view(np.uint64) >= counts.view(np.uint64)).any():
+    if np.count_nonzero(outside := indices.view(np.uint64) >= counts.view(np.uint64)):
         raise UsageError(
             f"the agent chose {leaf.name} {indices[outside][0]}, but {leaf.space} takes "
             f"0 to {counts - 1}, counted from its start"

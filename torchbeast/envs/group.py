@@ -79,6 +79,8 @@ class Group:
         failures: Failures = {}
         for (stepper, part), block in zip(self._steppers, self._parts, strict=True):
             ended, failed = stepper.step([leaf[part] for leaf in actions], block, self._infos)
+            if not (ended or failed):
+                continue
             finals.update((part.start + at, final) for at, final in ended.items())
             failures.update((part.start + at, error) for at, error in failed.items())
         self._find_bad_values(failures)
@@ -149,7 +151,8 @@ class Group:
         block, writer = self._block, self.writer
         writer.first[:] = block.first
         writer.terminated[:], writer.truncated[:] = block.terminated, block.truncated
-        self._infos.drop_non_finite(block.info)
+        if block.info:
+            self._infos.drop_non_finite(block.info)
         if self.has_lives:
             is_lost = self._lives.find_lost(block)
             writer.first[is_lost] = writer.terminated[is_lost] = True

@@ -18,6 +18,16 @@ class ObservationFormat:
         # The shape and dtype of an observation that is one array and needs no check or cast.
         self.plain = (space.shape, space.dtype) if self._structure.is_leaf() else (None, None)
 
+    def rows_of(self, array: Array) -> list[Any]:
+        """A view of each row of the first leaf's `array` [N, ...].
+
+        A vector's is a memoryview, which checks the shape and dtype of what it is given, and
+        copies that, in less time than NumPy takes for either.
+        """
+        rows = [array[at, ...] for at in range(len(array))]
+        is_vector = array.ndim == 2 and self.plain == (array.shape[1:], array.dtype)
+        return [row.data for row in rows] if is_vector else rows
+
     def write(self, observation: Any, arrays: Sequence[Array], position: int) -> None:
         """Writes one env's observation at `position` of `arrays`, [N, ...] for each leaf."""
         values = self._structure.flatten_up_to(observation)
@@ -49,7 +59,10 @@ class ObservationFormat:
 
 def find_non_finite(name: str, array: Array) -> Complaints:
     is_finite = np.isfinite(array)
-    return [] if is_finite.all() else _complaints(is_finite, f"{name} that is NaN or infinite")
+    # On a small array, `all` takes three times as long.
+    if np.count_nonzero(is_finite) == is_finite.size:
+        return []
+    return _complaints(is_finite, f"{name} that is NaN or infinite")
 
 
 def _complaints(is_good: Array, words: str) -> Complaints:

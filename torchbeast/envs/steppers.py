@@ -1,6 +1,7 @@
 """Steps some of a group's envs into their part of the reply, whatever their autoreset mode."""
 
 import copy
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -67,6 +68,7 @@ class SingleEnvs:
         self._observations = observations
         self._actions = actions
         self._options = options
+        self._array: Array | None = None  # The one that `_rows` are views of.
 
     def reset(
         self, seeds: Sequence[int], arrays: Sequence[Array], keys: Sequence[str]
@@ -84,13 +86,17 @@ class SingleEnvs:
     def step(self, actions: Sequence[Array], block: Block, infos: InfoFormat) -> Outcomes:
         reward, first, terminated, truncated, arrays, info_arrays = block
         np.logical_or(terminated, truncated, out=first)
-        reward[:] = terminated[:] = truncated[:] = 0
-        # This loop is the whole cost of a cheap env, so the usual case is written out in it.
-        write, (shape, dtype), array = self._observations.write, self._observations.plain, arrays[0]
+        for array in (reward, terminated, truncated):
+            array.fill(0)
+        if arrays[0] is not self._array:
+            self._array, self._rows = arrays[0], self._observations.rows_of(arrays[0])
+        # This loop is the whole cost of a cheap env, so the usual cases are written out in it.
+        write, (shape, dtype) = self._observations.write, self._observations.plain
+        is_vector = type(self._rows[0]) is memoryview
         each_action = self._actions.for_each_env(actions)
-        work = zip(range(len(first)), self._envs, each_action, first.tolist(), strict=True)
+        work = zip(itertools.count(), self._envs, each_action, first.tolist(), self._rows)
         failures = {}
-        for at, env, action, has_ended in work:
+        for at, env, action, has_ended, row in work:
             try:
                 if has_ended:
                     seen, info = env.reset(**self._options.arguments())
@@ -98,9 +104,17 @@ class SingleEnvs:
                     seen, reward[at], is_terminated, is_truncated, info = env.step(action)
                     if is_terminated or is_truncated:
                         terminated[at], truncated[at] = is_terminated, is_truncated
-                if type(seen) is np.ndarray and seen.dtype is dtype and seen.shape == shape:
-                    array[at] = seen
-                else:
+                if is_vector:
+                    try:
+                        row[:] = seen
+                        is_written = True
+                    except (TypeError, ValueError, BufferError):
+                        is_written = False
+                elif is_written := (
+                    type(seen) is np.ndarray and seen.dtype is dtype and seen.shape == shape
+                ):
+                    row[...] = seen
+                if not is_written:
                     write(seen, arrays, at)
                 if info_arrays:
                     infos.write(info, info_arrays, at)
