@@ -28,6 +28,10 @@ def without_gc() -> Iterator[None]:
     try:
         yield
     finally:
+        # This makes all objects old without a look at them. Young, they would get two or three.
+        if not gc.get_freeze_count():
+            gc.freeze()
+            gc.unfreeze()
         gc.enable()
 
 
