@@ -42,8 +42,10 @@ endif()
 
 add_library(kernels STATIC
   src/cc/kernels/activations.cc
+  src/cc/kernels/conv_dense.cc
   src/cc/kernels/dense.cc
   src/cc/kernels/kernels.cc
+  src/cc/kernels/products.cc
   src/cc/kernels/sparse_conv.cc
   src/cc/kernels/stock_policy.cc)
 target_include_directories(kernels PUBLIC src/cc)

@@ -12,6 +12,7 @@ from torch.nn import functional
 import torchbeast
 from torchbeast import _core
 from torchbeast._core import Activation
+from torchbeast.agents.conv_layers import conv_and_dense
 from torchbeast.agents.networks import SmallConv
 from torchbeast.learning import compute, sparse_conv
 from torchbeast.learning.sparse_conv import skipping_zeros
@@ -51,34 +52,41 @@ def skips_zeros(y):
 
 
 @pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize("activation", ["NONE", "RELU", "NORMALIZED_RELU"])
+@pytest.mark.parametrize("activation", ["RELU", "NORMALIZED_RELU"])
 @pytest.mark.parametrize(
     ("shape", "dtype", "density", "filters", "side", "padding"),
     [
         ((70, 4, 10, 10), torch.bool, 0.1, 16, 3, 0),
-        ((3, 3, 5, 7), torch.uint8, 1, 32, 3, 1),
+        ((3, 3, 6, 7), torch.uint8, 1, 32, 3, 1),
         ((2, 1, 9, 5), torch.float32, 0.5, 16, 4, 3),
-        ((1, 5, 1, 1), torch.float32, 1, 48, 1, 0),
+        ((1, 5, 1, 1), torch.float32, 1, 64, 1, 0),
     ],
 )
-def test_the_kernel(shape, dtype, density, filters, side, padding, activation, order):
-    layer = nn.Conv2d(shape[1], filters, side, padding=padding)
-    exact, divisor = copy.deepcopy(layer).double(), 255 if dtype is torch.uint8 else 1
+def test_the_kernels(shape, dtype, density, filters, side, padding, activation, order):
     images = images_of(*shape, density=density, dtype=dtype).contiguous(memory_format=order)
-    ours = sparse_conv.sparse_conv(layer, images, divisor, getattr(Activation, activation))
-    maps = exact(images.double() / divisor)
+    conv, divisor = nn.Conv2d(shape[1], filters, side, padding=padding), 1 + (dtype is torch.uint8)
+    layers = nn.ModuleList([conv, nn.Linear(conv(images.float())[0].numel(), 128)])
+    exact = copy.deepcopy(layers).double()
+    ours = sparse_conv.sparse_conv(conv, images.float())
+    assert_near(derivatives(ours, conv), derivatives(exact[0](images.double()), exact[0]))
+
+    ours = conv_and_dense(*layers, images, divisor, getattr(Activation, activation))
+    rows = exact[0](images.double() / divisor).permute(0, 2, 3, 1).flatten(1)
     if activation == "NORMALIZED_RELU":
-        maps = functional.layer_norm(maps, maps.shape[1:])
-    maps = maps if activation == "NONE" else maps.relu()
-    assert_near(derivatives(ours, layer), derivatives(maps, exact))
+        rows = functional.layer_norm(rows, rows.shape[1:])
+    assert_near(derivatives(ours, layers), derivatives(exact[1](rows.relu()), exact))
 
 
 @pytest.mark.parametrize("activation", [Activation.RELU, Activation.NORMALIZED_RELU])
 def test_a_nan_is_not_lost(activation):
-    images = torch.zeros(2, 2, 3, 3)
+    images = torch.zeros(2, 2, 4, 4)
     images[1, 0, 0, 0] = torch.nan
-    maps = sparse_conv.sparse_conv(nn.Conv2d(2, 16, 3), images, 1, activation)
-    assert maps.isnan().flatten(1).sum(1).tolist() == [0, 16]
+    hidden = conv_and_dense(nn.Conv2d(2, 16, 3), nn.Linear(64, 64), images, 1, activation)
+    assert hidden.isnan().sum(1).tolist() == [0, 64]
+
+
+def dense_of(outputs, inputs):
+    return np.zeros((outputs, inputs), np.float32), np.zeros(outputs, np.float32)
 
 
 def kernel_of(filters=16, padding=0, height=5):
@@ -92,6 +100,9 @@ def kernel_of(filters=16, padding=0, height=5):
         lambda: kernel_of(filters=8),
         lambda: kernel_of(padding=3),
         lambda: kernel_of(height=2),
+        lambda: _core.ConvDense(kernel_of(), *dense_of(64, 144)),
+        lambda: _core.ConvDense(kernel_of(height=6), *dense_of(32, 192)),
+        lambda: _core.ConvDense(kernel_of(height=6), *dense_of(64, 64)),
         lambda: kernel_of().apply(np.zeros((1, 49), bool)),
         lambda: kernel_of().apply(np.zeros((1, 50))),
         lambda: kernel_of().apply(np.zeros((1, 100), bool)[:, ::2]),
@@ -159,15 +170,15 @@ def test_tracers_and_a_vectorised_jacobian_see_the_same_layer():
     assert_near(ours, results())
 
 
-@pytest.mark.parametrize("layer_norm", [False, True])
+@pytest.mark.parametrize(("layer_norm", "hooked"), [(False, "conv"), (True, "fc")])
 @pytest.mark.parametrize(
     ("space", "dtype"),
     [
         (spaces.Box(0, 1, (10, 10, 6), bool), torch.bool),
-        (spaces.Box(0, 255, (3, 7, 9), np.uint8), torch.uint8),
+        (spaces.Box(0, 255, (3, 6, 9), np.uint8), torch.uint8),
     ],
 )
-def test_the_stock_network_skips_zeros_unless_it_is_hooked(space, dtype, layer_norm):
+def test_the_stock_network_skips_zeros_unless_it_is_hooked(space, dtype, layer_norm, hooked):
     agent = SmallConv(space, spaces.Discrete(3), torchbeast.Config(), layer_norm)
     zeros, calls = torch.zeros(3, 5), []
     observation = images_of(3, 5, *space.shape, dtype=dtype)
@@ -175,6 +186,6 @@ def test_the_stock_network_skips_zeros_unless_it_is_hooked(space, dtype, layer_n
     torso = nn.ModuleList([agent.conv, agent.fc])
     ours = agent.features(step)
     assert skips_zeros(ours)
-    agent.conv.register_forward_hook(lambda *_: calls.append(True))
+    getattr(agent, hooked).register_forward_hook(lambda *_: calls.append(True))
     assert_near(derivatives(ours, torso), derivatives(agent.features(step), torso))
     assert calls

@@ -10,17 +10,17 @@ from torch import Tensor, nn
 
 from torchbeast._core import Activation
 from torchbeast.agents.actor_critic import ActorCritic, with_clipped_reward
+from torchbeast.agents.conv_layers import activate, as_rows, conv_and_dense, fit_one_kernel
 from torchbeast.agents.data import Rollout, Step
 from torchbeast.agents.encoder import SMALLEST_NATURE_SIDE, SMALLEST_SIDE, Encoder
 from torchbeast.agents.inputs import FlatInput, ImageInput
 from torchbeast.agents.plain_conv import PlainConv
 from torchbeast.agents.plain_mlp import PlainMlp
 from torchbeast.agents.policy_head import start_even
-from torchbeast.agents.tanh_layers import is_hooked
 from torchbeast.config import Config
 from torchbeast.envs.spaces import flatten_actions, has_box
 from torchbeast.errors import UsageError
-from torchbeast.learning.sparse_conv import activate, sparse_conv, suits_conv_kernel
+from torchbeast.learning.sparse_conv import suits_conv_kernel
 
 
 class Mlp(ActorCritic):
@@ -94,23 +94,19 @@ class SmallConv(ActorCritic):
 
     def features(self, step: Step) -> Tensor:
         images = self._images.channels_first(step.observation.flatten(0, 1))
-        if suits_conv_kernel(self.conv, images) and not is_hooked(self.conv):
-            maps = _as_rows(sparse_conv(self.conv, images, self._images.divisor, self._activation))
+        if suits_conv_kernel(self.conv, images) and fit_one_kernel(self.conv, self.fc):
+            options = self._images.divisor, self._activation
+            hidden = conv_and_dense(self.conv, self.fc, images, *options)
         else:
-            maps = self._images.through(self._convolve, step.observation)
-        return activate(self.fc(maps), self._activation).unflatten(0, step.first.shape)
+            hidden = self.fc(self._images.through(self._convolve, step.observation))
+        return activate(hidden, self._activation).unflatten(0, step.first.shape)
 
     def _convolve(self, images: Tensor) -> Tensor:
-        return activate(_as_rows(self.conv(images)), self._activation)
+        return activate(as_rows(self.conv(images)), self._activation)
 
 
 def as_plain_network(agent: nn.Module) -> PlainMlp | PlainConv | None:
     return PlainConv.of(agent) if type(agent) is SmallConv else _as_plain_mlp(agent)
-
-
-def _as_rows(maps: Tensor) -> Tensor:
-    """Channels last is the order that `maps` [N, C, H, W] already have in memory."""
-    return maps.permute(0, 2, 3, 1).flatten(1)
 
 
 class NatureCnn(ActorCritic):

@@ -5,13 +5,12 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchbeast import _core
+from torchbeast.agents.conv_layers import are_plain_layers
 from torchbeast.agents.plain_mlp import PolicyLoader, arrays_of, has_plain_policy
-from torchbeast.agents.tanh_layers import is_hooked
-from torchbeast.learning import wide_layers
-from torchbeast.learning.sparse_conv import conv_kernel, fits_conv_kernel
+from torchbeast.learning.sparse_conv import conv_kernel
 
 # Up to here, even an image with no zeros takes less time than torch's calls would.
 _MAX_IMAGE_VALUES = 2**10
@@ -25,16 +24,12 @@ class PlainConv(NamedTuple):
     @staticmethod
     def of(network: Any) -> "PlainConv | None":
         """None if a setting, or what a user has done to it, makes `network` any more than that."""
-        space, conv, fc = network.observation_space, network.conv, network.fc
+        space = network.observation_space
         is_plain = (
             has_plain_policy(network)
             and space.dtype in (np.bool_, np.uint8, np.float32)
             and math.prod(space.shape) <= _MAX_IMAGE_VALUES
-            and fits_conv_kernel(conv)
-            and type(fc) in (nn.Linear, wide_layers.Linear)
-            and fc.out_features % _core.DENSE_WIDTH == 0
-            and fc.bias is not None
-            and not (is_hooked(conv) or is_hooked(fc))
+            and are_plain_layers(network.conv, network.fc)
         )
         return PlainConv(network) if is_plain else None
 

@@ -1,6 +1,7 @@
 """A convolution on the CPU that skips zeros, which are most of a board game's planes."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -75,11 +76,14 @@ def suits_conv_kernel(layer: nn.Conv2d, images: Tensor) -> bool:
     return bool(np.count_nonzero(sample) * torch.get_num_threads() <= _MAX_DENSITY * sample.size)
 
 
-def sparse_conv(
-    layer: nn.Conv2d, images: Tensor, divisor: float = 1, activation: Activation = Activation.NONE
-) -> Tensor:
-    """`layer(images / divisor)`, activated as one row. [N, F, H', W'], channels last in memory."""
-    return _SparseConv.apply(images, layer.weight, layer.bias, layer, divisor, activation)
+def sparse_conv(layer: Any, images: Tensor) -> Tensor:
+    """`layer(images)`: [N, F, H', W'], with the channels last in memory."""
+
+    def plain(weight: Tensor, bias: Tensor) -> Tensor:
+        return functional.conv2d(images, weight, bias, padding=layer.padding).permute(0, 2, 3, 1)
+
+    kernel = conv_kernel(layer, images, 1, Activation.NONE)
+    return through_kernel(kernel, plain, images, layer.weight, layer.bias).permute(0, 3, 1, 2)
 
 
 def conv_kernel(
@@ -95,11 +99,14 @@ def conv_kernel(
     )
 
 
-def activate(hidden: Tensor, activation: Activation) -> Tensor:
-    """The kernels' relu in torch, for `hidden` [N, ...]."""
-    if activation == Activation.NORMALIZED_RELU:
-        hidden = functional.layer_norm(hidden, hidden.shape[1:])
-    return hidden if activation == Activation.NONE else hidden.relu()
+def through_kernel(
+    kernel: _core.SparseConv | _core.ConvDense,
+    plain: Callable[..., Tensor],
+    images: Tensor,
+    *weights: Tensor,
+) -> Tensor:
+    """`plain(*weights)` must be the same in torch. It gives the derivatives that `kernel` lacks."""
+    return _SparseConv.apply(kernel, plain, images, *weights)
 
 
 def _in_memory_order(images: Tensor) -> Any:
@@ -108,26 +115,18 @@ def _in_memory_order(images: Tensor) -> Any:
 
 class _SparseConv(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, images: Tensor, weight: Tensor, bias: Tensor, *options: Any) -> Any:
-        layer, divisor, activation = context.options = options
-        context.kernel = conv_kernel(layer, images, divisor, activation)
-        context.save_for_backward(images, weight, bias)
-        maps = context.kernel.apply(_in_memory_order(images))
-        return torch.from_numpy(maps.transpose(0, 3, 1, 2))
+    def forward(context: Any, kernel: Any, plain: Any, images: Tensor, *weights: Tensor) -> Tensor:
+        context.kernel, context.plain = kernel, plain
+        context.save_for_backward(images, *weights)
+        return torch.from_numpy(kernel.apply(_in_memory_order(images)))
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        images, *learned = context.saved_tensors
+        images, *weights = context.saved_tensors
         is_batched = torch._C._functorch.is_legacy_batchedtensor(gradient)  # As for a Jacobian.
         if torch.is_grad_enabled() or is_batched or not is_plain_cpu_float(gradient):
-            layer, divisor, activation = context.options
-
-            def plain(weight: Tensor, bias: Tensor) -> Tensor:
-                maps = functional.conv2d(images / divisor, weight, bias, padding=layer.padding)
-                return activate(maps, activation)
-
-            found = torch.func.vjp(plain, *learned)[1](gradient)
+            found = torch.func.vjp(context.plain, *weights)[1](gradient)
         else:
-            arrays = _in_memory_order(images), gradient.numpy(force=True).transpose(0, 2, 3, 1)
-            found = map(torch.from_numpy, context.kernel.gradients(*arrays))
-        return None, *found, None, None, None
+            arrays = context.kernel.gradients(_in_memory_order(images), gradient.numpy(force=True))
+            found = map(torch.from_numpy, arrays)
+        return None, None, None, *found

@@ -1,8 +1,9 @@
 #include <cstddef>
-#include <utility>
+#include <vector>
 
 #include "bindings/arrays.h"
 #include "bindings/bindings.h"
+#include "kernels/conv_dense.h"
 #include "kernels/sparse_conv.h"
 
 namespace py = pybind11;
@@ -26,7 +27,25 @@ Observations images_for(const SparseConv& conv, const py::array& array) {
   return images;
 }
 
-Floats apply(const SparseConv& conv, const py::array& array) {
+ConvDense make_conv_dense(const SparseConv& conv, const Floats& weight, const Floats& bias) {
+  require(weight.ndim() == 2 && static_cast<size_t>(weight.shape(1)) == conv.options().outputs());
+  require(bias.size() == weight.shape(0));
+  return {conv, static_cast<size_t>(bias.size()), weight.data(), bias.data()};
+}
+
+// Unwritten arrays for the gradients of a layer.
+struct Gradients {
+  explicit Gradients(const std::vector<size_t>& shape) : weight(shape), bias(weight.shape(0)) {}
+  explicit Gradients(const ConvOptions& conv)
+      : Gradients(std::vector{conv.filters, conv.channels, conv.side, conv.side}) {}
+
+  Floats weight;
+  Floats bias;
+  float* of_weight = weight.mutable_data();
+  float* of_bias = bias.mutable_data();
+};
+
+Floats apply_conv(const SparseConv& conv, const py::array& array) {
   const Observations images = images_for(conv, array);
   const ConvOptions& options = conv.options();
   Floats maps({images.rows, options.map_height(), options.map_width(), options.filters});
@@ -35,18 +54,35 @@ Floats apply(const SparseConv& conv, const py::array& array) {
   return maps;
 }
 
-std::pair<Floats, Floats> gradients(const SparseConv& conv, const py::array& array,
-                                    const Floats& gradient) {
+py::tuple conv_gradients(const SparseConv& conv, const py::array& array, const Floats& gradient) {
   const Observations images = images_for(conv, array);
-  const ConvOptions& options = conv.options();
-  require(static_cast<size_t>(gradient.size()) == images.rows * options.outputs());
-  Floats of_weight({options.filters, options.channels, options.side, options.side});
-  Floats of_bias(of_weight.shape(0));
-  run_kernel(images.rows * options.outputs(),
-             [&, weight = of_weight.mutable_data(), bias = of_bias.mutable_data()] {
-               conv.gradients(images, gradient.data(), weight, bias);
-             });
-  return {of_weight, of_bias};
+  const size_t outputs = conv.options().outputs();
+  require(static_cast<size_t>(gradient.size()) == images.rows * outputs);
+  const Gradients found(conv.options());
+  const auto from = [&](size_t top, size_t /*count*/) { return gradient.data() + (top * outputs); };
+  run_kernel(images.rows * outputs,
+             [&] { conv.gradients(images, from, found.of_weight, found.of_bias); });
+  return py::make_tuple(found.weight, found.bias);
+}
+
+Floats apply_both(const ConvDense& layers, const py::array& array) {
+  const Observations images = images_for(layers.conv(), array);
+  Floats result({images.rows, layers.outputs()});
+  float* target = result.mutable_data();
+  run_kernel(images.rows * layers.inputs(), [&] { layers.apply(images, target); });
+  return result;
+}
+
+py::tuple both_gradients(const ConvDense& layers, const py::array& array, const Floats& gradient) {
+  const Observations images = images_for(layers.conv(), array);
+  require(static_cast<size_t>(gradient.size()) == images.rows * layers.outputs());
+  const Gradients conv(layers.conv().options());
+  const Gradients dense(std::vector{layers.outputs(), layers.inputs()});
+  run_kernel(images.rows * layers.inputs(), [&] {
+    layers.conv_gradients(images, gradient.data(), conv.of_weight, conv.of_bias);
+    layers.dense_gradients(images, gradient.data(), dense.of_weight, dense.of_bias);
+  });
+  return py::make_tuple(conv.weight, conv.bias, dense.weight, dense.bias);
 }
 
 }  // namespace
@@ -62,8 +98,12 @@ void bind_conv(py::module_& module) {
       .def(py::init(&make_conv), py::arg("weight"), py::arg("bias"), py::arg("padding"),
            py::arg("height"), py::arg("width"), py::arg("channels_last"), py::arg("divisor"),
            py::arg("activation"))
-      .def("apply", &apply, py::arg("images"))
-      .def("gradients", &gradients, py::arg("images"), py::arg("gradient"));
+      .def("apply", &apply_conv, py::arg("images"))
+      .def("gradients", &conv_gradients, py::arg("images"), py::arg("gradient"));
+  py::class_<ConvDense>(module, "ConvDense")
+      .def(py::init(&make_conv_dense), py::arg("conv"), py::arg("weight"), py::arg("bias"))
+      .def("apply", &apply_both, py::arg("images"))
+      .def("gradients", &both_gradients, py::arg("images"), py::arg("gradient"));
 }
 
 }  // namespace torchbeast

@@ -1,58 +1,10 @@
 #include "kernels/dense.h"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 
 namespace torchbeast {
 namespace {
-
-constexpr size_t kVectors = kDenseWidth / kLanes;
-constexpr size_t kTileRows = 4;
-constexpr size_t kBlockRows = 64;
-// The weights of this many inputs stay in the first cache while all rows of a block pass.
-constexpr size_t kBlockInputs = 64;
-
-// sum [rows, width] += left [rows, depth] * right [depth, width]. Only `left` may be strided.
-struct Product {
-  size_t rows, depth, width;
-  const float* left;
-  size_t row_stride, depth_stride;
-  const float* right;
-  float* sum;
-};
-
-// The whole tile stays in registers.
-template <size_t Rows>
-[[gnu::always_inline]] inline void add_tile(const Product& in, size_t top, size_t start) {
-  std::array<std::array<Vector, kVectors>, Rows> tile{};
-  for (size_t at = 0; at < in.depth; ++at) {
-    for (size_t part = 0; part < kVectors; ++part) {
-      Vector right{};
-      std::memcpy(&right, in.right + (at * in.width) + start + (part * kLanes), sizeof(right));
-      for (size_t row = 0; row < Rows; ++row) {
-        tile[row][part] += right * in.left[((top + row) * in.row_stride) + (at * in.depth_stride)];
-      }
-    }
-  }
-  for (size_t row = 0; row < Rows; ++row) {
-    for (size_t part = 0; part < kVectors; ++part) {
-      float* target = in.sum + ((top + row) * in.width) + start + (part * kLanes);
-      Vector sum{};
-      std::memcpy(&sum, target, sizeof(sum));
-      sum += tile[row][part];
-      std::memcpy(target, &sum, sizeof(sum));
-    }
-  }
-}
-
-WIDEST_VECTORS void add_product(const Product in) {
-  for (size_t start = 0; start < in.width; start += kDenseWidth) {
-    size_t top = 0;
-    for (; top + kTileRows <= in.rows; top += kTileRows) add_tile<kTileRows>(in, top, start);
-    for (; top < in.rows; ++top) add_tile<1>(in, top, start);
-  }
-}
 
 // Carries `gradient` [rows, width] back through tanh, and adds each row of that to `total`.
 WIDEST_VECTORS void undo_tanh(const float* result, const float* gradient, size_t rows, size_t width,
@@ -82,18 +34,6 @@ WIDEST_VECTORS void write_dots(const Dense& layer, const float* bias, float* res
   }
 }
 
-// In strips, because the rows of a wide matrix would evict each other from the cache.
-void transpose(const float* matrix, size_t height, size_t width, float* result) {
-  constexpr size_t kStripRows = 8;
-  for (size_t top = 0; top < height; top += kStripRows) {
-    for (size_t column = 0; column < width; ++column) {
-      for (size_t row = top; row < std::min(top + kStripRows, height); ++row) {
-        result[(column * height) + row] = matrix[(row * width) + column];
-      }
-    }
-  }
-}
-
 }  // namespace
 
 AlignedFloats packed(const float* weight, size_t outputs, size_t inputs) {
@@ -104,13 +44,13 @@ AlignedFloats packed(const float* weight, size_t outputs, size_t inputs) {
 
 void packed_dense(const Dense& layer, const float* bias, Activation activation, float* result) {
   const auto [rows, inputs, outputs, input, by_input] = layer;
-  for (size_t top = 0; top < rows; top += kBlockRows) {
-    const size_t count = std::min(kBlockRows, rows - top);
+  for (size_t top = 0; top < rows; top += kBlock) {
+    const size_t count = std::min(kBlock, rows - top);
     float* block = result + (top * outputs);
     for (size_t row = 0; row < count; ++row) std::copy_n(bias, outputs, block + (row * outputs));
-    for (size_t first = 0; first < inputs; first += kBlockInputs) {
-      add_product({count, std::min(kBlockInputs, inputs - first), outputs,
-                   input + (top * inputs) + first, inputs, 1, by_input + (first * outputs), block});
+    for (size_t first = 0; first < inputs; first += kBlock) {
+      add_product({count, std::min(kBlock, inputs - first), outputs, input + (top * inputs) + first,
+                   inputs, 1, by_input + (first * outputs), block});
     }
     activate(activation, block, count, outputs);
   }
@@ -130,10 +70,10 @@ void dense_tanh_gradients(const Dense& layer, const float* result, const float* 
                           const DenseGradients& out) {
   const auto [rows, inputs, outputs, input, weight] = layer;
   AlignedFloats by_input(inputs * outputs);
-  AlignedFloats before(kBlockRows * outputs);
+  AlignedFloats before(kBlock * outputs);
   std::fill_n(out.bias, outputs, 0.0F);
-  for (size_t top = 0; top < rows; top += kBlockRows) {
-    const size_t count = std::min(kBlockRows, rows - top);
+  for (size_t top = 0; top < rows; top += kBlock) {
+    const size_t count = std::min(kBlock, rows - top);
     undo_tanh(result + (top * outputs), gradient + (top * outputs), count, outputs, before.data(),
               out.bias);
     add_product({inputs, count, outputs, input + (top * inputs), 1, inputs, before.data(),
@@ -150,8 +90,8 @@ void narrow_dense_gradients(const Dense& layer, const float* gradient, const Den
   const auto [rows, inputs, outputs, input, weight] = layer;
   std::fill_n(out.weight, outputs * inputs, 0.0F);
   std::fill_n(out.bias, outputs, 0.0F);
-  for (size_t top = 0; top < rows; top += kBlockRows) {
-    const size_t count = std::min(kBlockRows, rows - top);
+  for (size_t top = 0; top < rows; top += kBlock) {
+    const size_t count = std::min(kBlock, rows - top);
     const float* own = gradient + (top * outputs);
     for (size_t row = 0; row < count; ++row) {
       for (size_t at = 0; at < outputs; ++at) out.bias[at] += own[(row * outputs) + at];

@@ -1,17 +1,15 @@
-// A small dense layer and its tanh, in one pass over rows that stay in the cache.
-// Its tiles are sized for AVX-512. Elsewhere it is right, but slower than torch.
+// A small dense layer and its activation, in one pass over rows that stay in the cache.
 #pragma once
 
 #include <cstddef>
 
 #include "kernels/activations.h"
+#include "kernels/products.h"
 #include "kernels/vectors.h"
 
 namespace torchbeast {
 
-// A layer's outputs must be a multiple of this, and so must inputs that need a gradient.
-constexpr size_t kDenseWidth = 64;
-
+// Its outputs must be a multiple of kDenseWidth, and so must inputs that need a gradient.
 struct Dense {
   size_t rows = 0;
   size_t inputs = 0;

@@ -5,11 +5,10 @@
 #include <limits>
 #include <stdexcept>
 
+#include "kernels/products.h"
+
 namespace torchbeast {
 namespace {
-
-// Gradients are summed in two stages, so that many images do not pile up rounding errors.
-constexpr size_t kImagesInASum = 64;
 
 size_t canvas_width(const ConvOptions& options) {
   return (options.width + options.side - 1) * options.filters;
@@ -184,20 +183,22 @@ void SparseConv::apply(const Observations& images, float* maps) const {
   }
 }
 
-void SparseConv::gradients(const Observations& images, const float* gradient, float* of_weight,
-                           float* of_bias) const {
+void SparseConv::gradients(const Observations& images, const GradientOf& gradient_of,
+                           float* of_weight, float* of_bias) const {
   Pass pass(*this);
   AlignedFloats maps(options_.outputs());
   std::fill_n(of_weight, kernels_.size(), 0.0F);
   std::fill_n(of_bias, options_.filters, 0.0F);
-  for (size_t top = 0; top < images.rows; top += kImagesInASum) {
+  for (size_t top = 0; top < images.rows; top += kBlock) {
+    // Summing by blocks also keeps rounding errors from piling up.
     AlignedFloats of_kernels(kernels_.size());
     AlignedFloats of_biases(biases_.size());
-    for (size_t row = top; row < std::min(top + kImagesInASum, images.rows); ++row) {
+    const size_t count = std::min(kBlock, images.rows - top);
+    const float* gradient = gradient_of(top, count);
+    for (size_t row = 0; row < count; ++row) {
       const float* own = gradient + (row * maps.size());
-      pass.read(images.part(row, 1));
+      pass.read(images.part(top + row, 1));
       if (options_.activation != Activation::kNone) {
-        // Kept maps would have left the cache.
         pass.convolve(maps.data());
         undo_relu(options_.activation == Activation::kNormalizedRelu, maps.data(), own,
                   maps.size());

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "kernels/activations.h"
@@ -53,8 +54,9 @@ class SparseConv {
   // `maps` is [rows, map_height, map_width, filters].
   void apply(const Observations& images, float* maps) const;
 
-  // From the `gradient` of the maps.
-  void gradients(const Observations& images, const float* gradient, float* of_weight,
+  // Returns the gradient of the maps of `count` images from `top` on, at most kBlock of them.
+  using GradientOf = std::function<const float*(size_t top, size_t count)>;
+  void gradients(const Observations& images, const GradientOf& gradient_of, float* of_weight,
                  float* of_bias) const;
 
  private:

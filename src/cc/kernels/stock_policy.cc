@@ -11,9 +11,6 @@
 namespace torchbeast {
 namespace {
 
-// So that a layer's results are still in the cache for the next.
-constexpr size_t kRowsAtOnce = 64;
-
 // In [0, 1), which std::uniform_real_distribution<float> can round out of.
 float uniform(std::mt19937_64& random) { return static_cast<float>(random() >> 40U) * 0x1p-24F; }
 
@@ -50,8 +47,8 @@ int64_t StockPolicy::act(const Observations& observations, int64_t* action, floa
     throw std::invalid_argument("the observations do not fit the first layer");
   }
   const auto start = std::chrono::steady_clock::now();
-  for (size_t top = 0; top < observations.rows; top += kRowsAtOnce) {
-    const size_t count = std::min(kRowsAtOnce, observations.rows - top);
+  for (size_t top = 0; top < observations.rows; top += kBlock) {
+    const size_t count = std::min(kBlock, observations.rows - top);
     uniform_.resize(count);
     std::generate(uniform_.begin(), uniform_.end(), [&] { return uniform(random_); });
     draw_choices(logits_of(observations.part(top, count)), uniform_.data(), count,

@@ -1,0 +1,28 @@
+// Matrix products whose tiles are sized for AVX-512. Elsewhere they are right, but slow.
+#pragma once
+
+#include <cstddef>
+
+namespace torchbeast {
+
+// The width of a tile.
+constexpr size_t kDenseWidth = 64;
+// With this many rows and this much depth, a product's `right` stays in the first cache.
+constexpr size_t kBlock = 64;
+
+// sum [rows, width] += left [rows, depth] * right [depth, width], for a `width` that is a multiple
+// of kDenseWidth.
+struct Product {
+  size_t rows, depth, width;
+  const float* left;
+  size_t row_stride, depth_stride;
+  const float* right;
+  float* sum;
+  size_t sum_stride = width;
+};
+
+void add_product(Product in);
+
+void transpose(const float* matrix, size_t height, size_t width, float* result);
+
+}  // namespace torchbeast
