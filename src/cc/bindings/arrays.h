@@ -3,6 +3,7 @@
 
 #include <pybind11/numpy.h>
 
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -23,6 +24,17 @@ inline Shape shape_of(const pybind11::array& array) {
 inline void require(bool holds) {
   if (!holds)
     throw pybind11::value_error("the arrays do not have the shapes that this kernel takes");
+}
+
+// Unwritten. NumPy's own arrays start anywhere in a cache line, which each vector then straddles.
+inline Floats aligned_floats(const Shape& shape) {
+  size_t size = 1;
+  for (const pybind11::ssize_t extent : shape) size *= static_cast<size_t>(extent);
+  Floats owner(static_cast<pybind11::ssize_t>(size + kLanes));
+  void* start = owner.mutable_data();
+  auto room = static_cast<size_t>(owner.nbytes());
+  std::align(sizeof(Vector), size * sizeof(float), start, room);
+  return Floats(shape, static_cast<float*>(start), owner);
 }
 
 // Of `array` [rows, ...], which is contiguous, and float32, uint8 or bool.

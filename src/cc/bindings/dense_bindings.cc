@@ -35,7 +35,7 @@ Floats forward(const Floats& input, const Floats& weight, const Floats& bias) {
   const auto kernel = IsNarrow ? narrow_dense : dense_tanh;
   Shape shape = shape_of(input);
   shape.back() = weight.shape(0);
-  Floats result(shape);
+  Floats result = aligned_floats(shape);
   run(layer, [&, target = result.mutable_data()] { kernel(layer, bias.data(), target); });
   return result;
 }
@@ -46,7 +46,7 @@ py::tuple backward(const Floats& input, const Floats& weight, const Floats& resu
   require(layer.outputs % kDenseWidth == 0);
   require(static_cast<size_t>(result.size()) == layer.rows * layer.outputs);
   require(gradient.size() == result.size() && (!needs_input || layer.inputs % kDenseWidth == 0));
-  Floats of_input(needs_input ? shape_of(input) : Shape{0});
+  Floats of_input = aligned_floats(needs_input ? shape_of(input) : Shape{0});
   Floats of_weight(shape_of(weight));
   Floats of_bias(weight.shape(0));
   const DenseGradients out{needs_input ? of_input.mutable_data() : nullptr,
@@ -59,7 +59,7 @@ py::tuple narrow_backward(const Floats& input, const Floats& weight, const Float
   const Dense layer = layer_of(input, weight);
   require(layer.inputs % kDenseWidth == 0);
   require(static_cast<size_t>(gradient.size()) == layer.rows * layer.outputs);
-  Floats of_input(shape_of(input));
+  Floats of_input = aligned_floats(shape_of(input));
   Floats of_weight(shape_of(weight));
   Floats of_bias(weight.shape(0));
   const DenseGradients out{of_input.mutable_data(), of_weight.mutable_data(),

@@ -66,10 +66,9 @@ void ConvDense::conv_gradients(const Observations& images, const float* gradient
                                float* of_bias) const {
   AlignedFloats of_maps(kBlock * inputs());
   const auto gradient_of_block = [&](size_t top, size_t count) {
-    std::fill_n(of_maps.data(), count * inputs(), 0.0F);
     for (size_t start = 0; start < inputs(); start += kDenseWidth) {
-      add_product({count, outputs(), kDenseWidth, gradient + (top * outputs()), outputs(), 1,
-                   &panels_[start * outputs()], &of_maps[start], inputs()});
+      write_product({count, outputs(), kDenseWidth, gradient + (top * outputs()), outputs(), 1,
+                     &panels_[start * outputs()], &of_maps[start], inputs()});
     }
     return of_maps.data();
   };

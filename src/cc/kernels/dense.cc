@@ -47,10 +47,12 @@ void packed_dense(const Dense& layer, const float* bias, Activation activation, 
   for (size_t top = 0; top < rows; top += kBlock) {
     const size_t count = std::min(kBlock, rows - top);
     float* block = result + (top * outputs);
-    for (size_t row = 0; row < count; ++row) std::copy_n(bias, outputs, block + (row * outputs));
-    for (size_t first = 0; first < inputs; first += kBlock) {
-      add_product({count, std::min(kBlock, inputs - first), outputs, input + (top * inputs) + first,
-                   inputs, 1, by_input + (first * outputs), block});
+    const float* own = input + (top * inputs);
+    write_product({count, std::min(kBlock, inputs), outputs, own, inputs, 1, by_input, block},
+                  bias);
+    for (size_t first = kBlock; first < inputs; first += kBlock) {
+      add_product({count, std::min(kBlock, inputs - first), outputs, own + first, inputs, 1,
+                   by_input + (first * outputs), block});
     }
     activate(activation, block, count, outputs);
   }
@@ -80,8 +82,7 @@ void dense_tanh_gradients(const Dense& layer, const float* result, const float* 
                  by_input.data()});
     if (out.input == nullptr) continue;
     float* block = out.input + (top * inputs);
-    std::fill_n(block, count * inputs, 0.0F);
-    add_product({count, outputs, inputs, before.data(), outputs, 1, weight, block});
+    write_product({count, outputs, inputs, before.data(), outputs, 1, weight, block});
   }
   transpose(by_input.data(), inputs, outputs, out.weight);
 }
@@ -98,8 +99,7 @@ void narrow_dense_gradients(const Dense& layer, const float* gradient, const Den
     }
     add_product({outputs, count, inputs, own, 1, outputs, input + (top * inputs), out.weight});
     float* block = out.input + (top * inputs);
-    std::fill_n(block, count * inputs, 0.0F);
-    add_product({count, outputs, inputs, own, outputs, 1, weight, block});
+    write_product({count, outputs, inputs, own, outputs, 1, weight, block});
   }
 }
 

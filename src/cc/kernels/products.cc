@@ -12,9 +12,16 @@ namespace {
 constexpr size_t kVectors = kDenseWidth / kLanes;
 constexpr size_t kTileRows = 4;
 
+// What a product is added to. Null is zero.
+struct Initial {
+  const float* rows;
+  size_t stride;
+};
+
 // The whole tile stays in registers.
 template <size_t Rows>
-[[gnu::always_inline]] inline void add_tile(const Product& in, size_t top, size_t start) {
+[[gnu::always_inline]] inline void add_tile(const Product& in, Initial initial, size_t top,
+                                            size_t start) {
   std::array<std::array<Vector, kVectors>, Rows> tile{};
   for (size_t at = 0; at < in.depth; ++at) {
     for (size_t part = 0; part < kVectors; ++part) {
@@ -27,24 +34,31 @@ template <size_t Rows>
   }
   for (size_t row = 0; row < Rows; ++row) {
     for (size_t part = 0; part < kVectors; ++part) {
-      float* target = in.sum + ((top + row) * in.sum_stride) + start + (part * kLanes);
+      const size_t column = start + (part * kLanes);
       Vector sum{};
-      std::memcpy(&sum, target, sizeof(sum));
+      if (initial.rows != nullptr) {
+        std::memcpy(&sum, initial.rows + ((top + row) * initial.stride) + column, sizeof(sum));
+      }
       sum += tile[row][part];
-      std::memcpy(target, &sum, sizeof(sum));
+      std::memcpy(in.sum + ((top + row) * in.sum_stride) + column, &sum, sizeof(sum));
     }
+  }
+}
+
+WIDEST_VECTORS void multiply(const Product in, Initial initial) {
+  for (size_t start = 0; start < in.width; start += kDenseWidth) {
+    size_t top = 0;
+    for (; top + kTileRows <= in.rows; top += kTileRows)
+      add_tile<kTileRows>(in, initial, top, start);
+    for (; top < in.rows; ++top) add_tile<1>(in, initial, top, start);
   }
 }
 
 }  // namespace
 
-WIDEST_VECTORS void add_product(const Product in) {
-  for (size_t start = 0; start < in.width; start += kDenseWidth) {
-    size_t top = 0;
-    for (; top + kTileRows <= in.rows; top += kTileRows) add_tile<kTileRows>(in, top, start);
-    for (; top < in.rows; ++top) add_tile<1>(in, top, start);
-  }
-}
+void add_product(const Product& in) { multiply(in, {in.sum, in.sum_stride}); }
+
+void write_product(const Product& in, const float* first_row) { multiply(in, {first_row, 0}); }
 
 // In strips, because the rows of a wide matrix would evict each other from the cache.
 void transpose(const float* matrix, size_t height, size_t width, float* result) {

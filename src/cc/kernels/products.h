@@ -21,7 +21,10 @@ struct Product {
   size_t sum_stride = width;
 };
 
-void add_product(Product in);
+void add_product(const Product& in);
+
+// As if each row of the sum had been `first_row` [width] before, or zero if that is null.
+void write_product(const Product& in, const float* first_row = nullptr);
 
 void transpose(const float* matrix, size_t height, size_t width, float* result);
 
