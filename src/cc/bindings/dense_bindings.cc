@@ -7,15 +7,12 @@
 #include "bindings/arrays.h"
 #include "bindings/bindings.h"
 #include "kernels/dense.h"
-#include "kernels/mlp_policy.h"
+#include "kernels/stock_policy.h"
 
 namespace py = pybind11;
 
 namespace torchbeast {
 namespace {
-
-// Below this many results, handing the GIL over takes longer than the work.
-constexpr size_t kResultsWorthTheGil = size_t{1} << 16U;
 
 Dense layer_of(const Floats& input, const Floats& weight) {
   require(weight.ndim() == 2 && weight.size() > 0 && input.ndim() > 0);
@@ -27,9 +24,7 @@ Dense layer_of(const Floats& input, const Floats& weight) {
 
 template <typename Work>
 void run(const Dense& layer, const Work& work) {
-  std::optional<py::gil_scoped_release> release;
-  if (layer.rows * layer.outputs >= kResultsWorthTheGil) release.emplace();
-  work();
+  run_kernel(layer.rows * layer.outputs, work);
 }
 
 template <bool IsNarrow>
@@ -40,7 +35,7 @@ Floats forward(const Floats& input, const Floats& weight, const Floats& bias) {
   const auto kernel = IsNarrow ? narrow_dense : dense_tanh;
   Shape shape = shape_of(input);
   shape.back() = weight.shape(0);
-  Floats result(shape);
+  Floats result = aligned_floats(shape);
   run(layer, [&, target = result.mutable_data()] { kernel(layer, bias.data(), target); });
   return result;
 }
@@ -51,7 +46,7 @@ py::tuple backward(const Floats& input, const Floats& weight, const Floats& resu
   require(layer.outputs % kDenseWidth == 0);
   require(static_cast<size_t>(result.size()) == layer.rows * layer.outputs);
   require(gradient.size() == result.size() && (!needs_input || layer.inputs % kDenseWidth == 0));
-  Floats of_input(needs_input ? shape_of(input) : Shape{0});
+  Floats of_input = aligned_floats(needs_input ? shape_of(input) : Shape{0});
   Floats of_weight(shape_of(weight));
   Floats of_bias(weight.shape(0));
   const DenseGradients out{needs_input ? of_input.mutable_data() : nullptr,
@@ -64,7 +59,7 @@ py::tuple narrow_backward(const Floats& input, const Floats& weight, const Float
   const Dense layer = layer_of(input, weight);
   require(layer.inputs % kDenseWidth == 0);
   require(static_cast<size_t>(gradient.size()) == layer.rows * layer.outputs);
-  Floats of_input(shape_of(input));
+  Floats of_input = aligned_floats(shape_of(input));
   Floats of_weight(shape_of(weight));
   Floats of_bias(weight.shape(0));
   const DenseGradients out{of_input.mutable_data(), of_weight.mutable_data(),
@@ -73,8 +68,8 @@ py::tuple narrow_backward(const Floats& input, const Floats& weight, const Float
   return py::make_tuple(of_input, of_weight, of_bias);
 }
 
-void load(MlpPolicy& policy, const std::vector<std::pair<Floats, Floats>>& arrays,
-          int64_t version) {
+void load(StockPolicy& policy, const std::vector<std::pair<Floats, Floats>>& arrays,
+          Activation activation, std::optional<SparseConv> conv, int64_t version) {
   std::vector<Weights> layers;
   layers.reserve(arrays.size());
   for (const auto& [weight, bias] : arrays) {
@@ -82,16 +77,17 @@ void load(MlpPolicy& policy, const std::vector<std::pair<Floats, Floats>>& array
         {{weight.data(), weight.data() + weight.size()}, {bias.data(), bias.data() + bias.size()}});
   }
   const py::gil_scoped_release release;
-  policy.load(std::move(layers), version);
+  policy.load({std::move(conv), std::move(layers), activation}, version);
 }
 
 }  // namespace
 
 void bind_dense(py::module_& module) {
-  py::class_<MlpPolicy>(module, "MlpPolicy")
+  py::class_<StockPolicy>(module, "StockPolicy")
       .def(py::init<uint64_t>(), py::arg("seed"))
-      .def("load", &load, py::arg("layers"), py::arg("version"))
-      .def_property_readonly("seconds_in_act", &MlpPolicy::seconds_in_act);
+      .def("load", &load, py::arg("layers"), py::arg("activation"), py::arg("conv"),
+           py::arg("version"))
+      .def_property_readonly("seconds_in_act", &StockPolicy::seconds_in_act);
   module.attr("DENSE_WIDTH") = kDenseWidth;
   module.def("dense_tanh", &forward<false>, py::arg("input"), py::arg("weight"), py::arg("bias"));
   module.def("narrow_dense", &forward<true>, py::arg("input"), py::arg("weight"), py::arg("bias"));

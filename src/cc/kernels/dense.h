@@ -1,14 +1,15 @@
-// A small dense layer and its tanh, in one pass over rows that stay in the cache.
-// Its tiles are sized for AVX-512. Elsewhere it is right, but slower than torch.
+// A small dense layer and its activation, in one pass over rows that stay in the cache.
 #pragma once
 
 #include <cstddef>
 
+#include "kernels/activations.h"
+#include "kernels/products.h"
+#include "kernels/vectors.h"
+
 namespace torchbeast {
 
-// A layer's outputs must be a multiple of this, and so must inputs that need a gradient.
-constexpr size_t kDenseWidth = 64;
-
+// Its outputs must be a multiple of kDenseWidth, and so must inputs that need a gradient.
 struct Dense {
   size_t rows = 0;
   size_t inputs = 0;
@@ -19,6 +20,12 @@ struct Dense {
 
 // `result` is [rows, outputs].
 void dense_tanh(const Dense& layer, const float* bias, float* result);
+
+// `weight` [outputs, inputs] in the order that packed_dense reads it.
+AlignedFloats packed(const float* weight, size_t outputs, size_t inputs);
+
+// For a layer whose weight is packed.
+void packed_dense(const Dense& layer, const float* bias, Activation activation, float* result);
 
 // With no tanh, for a head: any number of outputs, but inputs in multiples of kDenseWidth.
 void narrow_dense(const Dense& layer, const float* bias, float* result);
