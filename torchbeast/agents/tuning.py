@@ -14,6 +14,7 @@ from torchbeast.agents.agent import Agent
 from torchbeast.agents.data import Nest, Output, Step
 from torchbeast.agents.policy_head import PolicyHead
 from torchbeast.config import Config
+from torchbeast.learning.sparse_conv import skipping_zeros
 from torchbeast.learning.wide_layers import is_onednn_faster, on_onednn
 
 Forward = Callable[..., tuple[Output, Nest]]
@@ -29,8 +30,10 @@ def tuned(agent: Agent, config: Config) -> Iterator[None]:
             undo.enter_context(_wrapped(agent, _in_bfloat16))
             for layer in filter(_is_head, agent.modules()):
                 undo.enter_context(_wrapped(layer, _in_float32))
-        elif is_onednn_faster():
-            undo.enter_context(on_onednn(agent))
+        else:
+            undo.enter_context(skipping_zeros(agent))
+            if is_onednn_faster():
+                undo.enter_context(on_onednn(agent))
         if config.compile:
             from torch._functorch import config as autograd_config
 
