@@ -65,6 +65,16 @@ def test_only_the_curriculum_solves_the_corridor(launcher, flags, score, run_dir
 
 
 @pytest.mark.slow
+def test_the_pong_example_takes_its_first_steps(monkeypatch, small):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    pong = importlib.import_module("pong")
+    brief = {"total_steps": 100, "eval_interval": 0, "batch_size": 8}
+    result = torchbeast.train("ALE/Pong-v5", pong.Player, **pong.SETTINGS | small | brief)
+    assert (result.metrics["updates"], result.metrics["skipped_updates"]) == (3 * 4 * 8, 0)
+    assert result.agent.pixels.count == 3 * 8
+
+
+@pytest.mark.slow
 def test_the_sweep_prunes_and_leaves_nothing_between_trials(monkeypatch, children):
     monkeypatch.syspath_prepend(EXAMPLES)
     process, left = psutil.Process(), []

@@ -132,6 +132,21 @@ def test_any_other_agent_runs_in_torch(make_learner, env, settings):
         assert not takes_one_pass(learner.agent, take(learner, 1)[0])
 
 
+@pytest.mark.parametrize("change", ["none", "hook", "frozen"])
+def test_an_update_leaves_the_gradients_that_autograd_would(make_learner, change):
+    with make_learner(env_of(), learning_rate=0, grad_norm_clipping=1e9) as learner:
+        agent, (rollout,) = learner.agent, take(learner, 1)
+        if change == "hook":
+            agent.policy.weight.register_hook(lambda gradient: gradient * 2)
+        agent.baseline.bias.requires_grad_(change != "frozen")
+        for _ in range(2):
+            learner.update(rollout)
+    ours = [weight.grad for weight in agent.parameters()]
+    agent.zero_grad()
+    agent.loss(rollout)[0].backward()
+    torch.testing.assert_close(ours, [w.grad for w in agent.parameters()], rtol=1e-4, atol=1e-4)
+
+
 def test_a_hook_or_a_mask_that_a_loop_adds_is_honoured(make_learner):
     with make_learner(env_of()) as learner:
         (rollout,) = take(learner, 1)

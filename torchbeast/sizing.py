@@ -10,7 +10,8 @@ from torchbeast.config import Config
 from torchbeast.learners.quotas import count_cores
 
 # With fewer, a server spends more on its groups than on its envs.
-_ENVS_PER_CORE = 16
+_ENVS_PER_CORE = 8
+_ATARI_ENVS_PER_CORE = 16
 # The policy lag grows with this.
 _MAX_ENVS_PER_COLUMN = 8
 _MAX_ENVS = 4096
@@ -32,7 +33,8 @@ def fleet_size(settings: Mapping[str, Any], is_alone: bool) -> dict[str, Any]:
         if is_alone and not (config.deterministic or config.env_servers):
             cores = more.get("num_servers", config.num_servers) or count_cores()
             most = _MAX_ENVS_PER_COLUMN * config.batch_size
-            wanted = max(wanted, min(_ENVS_PER_CORE * cores, most))
+            each = _ATARI_ENVS_PER_CORE if config.preset == "atari" else _ENVS_PER_CORE
+            wanted = max(wanted, min(each * cores, most))
             # The learner fills a lone server's pauses, and a second group would halve each batch.
             if count_cores() <= 2 and "groups_per_server" not in settings:
                 more["groups_per_server"] = 1

@@ -1,12 +1,13 @@
 """A stock loss and its gradient in one C++ pass, for a categorical policy on the CPU."""
 
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchbeast import _core
 from torchbeast.config import Config
@@ -55,7 +56,26 @@ def with_known_gradients(
     loss: float, inputs: Sequence[Tensor], gradients: Sequence[Floats]
 ) -> Tensor:
     """A scalar whose first derivative by each of `inputs` is as given."""
-    return _KnownGradients.apply(loss, gradients, *inputs)
+    scalar = _KnownGradients.apply(loss, gradients, *inputs)
+    if all(type(x) is nn.Parameter for x in inputs):
+        scalar.set_gradients = functools.partial(_set_gradients, inputs, gradients)
+    return scalar
+
+
+def _set_gradients(weights: Sequence[Tensor], gradients: Sequence[Floats]) -> bool:
+    """Does `backward`'s work without autograd. Returns False if that would do any more."""
+    if any(
+        not w.requires_grad
+        or w.grad is not None
+        or w._backward_hooks
+        or w._post_accumulate_grad_hooks
+        or not w.is_contiguous()
+        for w in weights
+    ):
+        return False
+    for weight, gradient in zip(weights, gradients, strict=True):
+        weight.grad = torch.from_numpy(gradient)
+    return True
 
 
 class _KnownGradients(torch.autograd.Function):

@@ -67,7 +67,10 @@ class Strategy:
         """With no sync."""
         loss, extra = compute_loss()
         self.optimizer.zero_grad()
-        (loss if scale == 1 else loss * scale).backward()
+        scaled = loss if scale == 1 else loss * scale
+        # A loss may know its gradients. Autograd would then be a tenth of a small update.
+        if not ((set_gradients := getattr(scaled, "set_gradients", None)) and set_gradients()):
+            scaled.backward()
         return Outcome(loss, extra, self._clip_and_step(max_norm))
 
     def _clip_and_step(self, max_norm: float) -> Tensor | float:
