@@ -14,6 +14,7 @@ from torchbeast import _core
 from torchbeast._core import Activation
 from torchbeast.agents.conv_layers import conv_and_dense
 from torchbeast.agents.networks import SmallConv
+from torchbeast.agents.tuning import tuned
 from torchbeast.learning import compute, sparse_conv
 from torchbeast.learning.sparse_conv import skipping_zeros
 
@@ -189,3 +190,30 @@ def test_the_stock_network_skips_zeros_unless_it_is_hooked(space, dtype, layer_n
     getattr(agent, hooked).register_forward_hook(lambda *_: calls.append(True))
     assert_near(derivatives(ours, torso), derivatives(agent.features(step), torso))
     assert calls
+
+
+def test_any_true_byte_is_one():
+    conv, images = nn.Conv2d(4, 16, 3), images_of(2, 4, 6, 6, dtype=torch.uint8)
+    ours = sparse_conv.sparse_conv(conv, images.view(torch.bool))
+    assert_near([ours], [conv((images != 0).float())])
+
+
+def test_saved_images_may_come_back_in_another_order():
+    conv = nn.Conv2d(4, 16, 3)
+    images = images_of(2, 4, 6, 6).contiguous(memory_format=torch.channels_last)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda x: x):
+        ours = sparse_conv.sparse_conv(conv, images)
+    assert_near(*(torch.autograd.grad(y.sin().sum(), conv.weight) for y in (ours, conv(images))))
+
+
+def test_a_zero_does_not_hide_a_weight_that_is_nan():
+    conv, images = nn.Conv2d(4, 16, 3), torch.zeros(2, 4, 6, 6)
+    conv.weight.data[5, 1, 0, 0] = torch.nan
+    torch.testing.assert_close(sparse_conv.sparse_conv(conv, images), conv(images), equal_nan=True)
+
+
+def test_a_run_tunes_the_first_convolution_of_any_agent():
+    network, images = nn.Sequential(nn.Conv2d(4, 16, 3)), images_of(2, 4, 6, 6)
+    with tuned(network, torchbeast.Config()):
+        assert skips_zeros(network(images))
+    assert not skips_zeros(network(images))

@@ -2,14 +2,18 @@
 
 import gzip
 import json
+import pickle
 import time
+from unittest import mock
 
 import pytest
 from support import envs
 from support.agents import Uniform
 from support.checks import take
 
-from torchbeast import presets, sizing
+from torchbeast import Config, presets, sizing
+from torchbeast.acting.roster import Roster
+from torchbeast.envs.factory import EnvFactory
 from torchbeast.runs import progress
 from torchbeast.runs.bottleneck import ADVICE
 
@@ -71,3 +75,12 @@ def test_default_sizes_follow_the_batch_the_env_and_the_cores(cores, settings, s
     monkeypatch.setattr(sizing, "count_cores", lambda: cores)
     config = presets.complete(settings | sizing.fleet_size(settings, is_alone=True))
     assert (config.num_actors, config.num_servers, config.groups_per_server) == sizes
+
+
+@pytest.mark.parametrize(("servers", "threads"), [(None, 1), (4, 1), (3, 0)])
+def test_an_atari_group_has_one_thread_if_servers_fill_the_cores(servers, threads):
+    share = mock.Mock(cores=4, local_rank=0)
+    roster = Roster(Config(num_servers=servers), EnvFactory("ALE/Pong-v5"), share)
+    with mock.patch("ale_py.AtariVectorEnv.__init__", autospec=True, return_value=None) as build:
+        pickle.loads(roster._pickled_factory).split()[0].make(0, 0, 2).closed = True
+    assert build.call_args.kwargs["num_threads"] == threads

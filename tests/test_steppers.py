@@ -41,7 +41,10 @@ def observed(space, disguise):
     return group.writer.leaves[0]
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.uint8, np.int64])
+@pytest.mark.parametrize(
+    "dtype",
+    [np.float16, np.float32, np.float64, np.uint8, np.int64, np.dtype("f4").newbyteorder("<")],
+)
 @pytest.mark.parametrize("shape", [(), (4,), (2, 3)])
 def test_an_observation_is_converted_and_not_reinterpreted(shape, dtype):
     space = spaces.Box(0, 99, shape, dtype)

@@ -25,11 +25,12 @@ def without_gc() -> Iterator[None]:
         yield
         return
     gc.disable()
+    modules_before = len(sys.modules)
     try:
         yield
     finally:
         # This makes all objects old without a look at them. Young, they would get two or three.
-        if not gc.get_freeze_count():
+        if len(sys.modules) > modules_before and not gc.get_freeze_count():
             gc.freeze()
             gc.unfreeze()
         gc.enable()

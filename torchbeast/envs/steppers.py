@@ -108,7 +108,7 @@ class SingleEnvs:
                     try:
                         row[:] = seen
                         is_written = True
-                    except (TypeError, ValueError, BufferError):
+                    except (TypeError, ValueError, BufferError, NotImplementedError):
                         is_written = False
                 elif is_written := (
                     type(seen) is np.ndarray and seen.dtype is dtype and seen.shape == shape

@@ -70,6 +70,7 @@ def suits_conv_kernel(layer: nn.Conv2d, images: Tensor) -> bool:
         and (images.is_contiguous() or images.is_contiguous(memory_format=torch.channels_last))
         and not images.requires_grad
         and not torch.is_autocast_enabled("cpu")
+        and torch.autograd.forward_ad._current_level < 0
     ):
         return False
     sample = images.numpy()[:: -(-len(images) // _SAMPLED_IMAGES)]
@@ -92,6 +93,8 @@ def conv_kernel(
     """With the present weights, for images of the shape and memory order of `images`."""
     # Once NumPy has seen the weights themselves, sharding can no longer free them.
     weight, bias = (tensor.detach().clone().numpy() for tensor in (layer.weight, layer.bias))
+    # A skipped zero would hide a weight that is NaN or infinite.
+    bias[~np.isfinite(weight).all((1, 2, 3))] = np.nan
     height, width = images.shape[2:]
     is_last = not images.is_contiguous()
     return _core.SparseConv(
@@ -109,16 +112,17 @@ def through_kernel(
     return _SparseConv.apply(kernel, plain, images, *weights)
 
 
-def _in_memory_order(images: Tensor) -> Any:
-    return images.numpy() if images.is_contiguous() else images.numpy().transpose(0, 2, 3, 1)
+def _as_array(images: Tensor, is_last: bool) -> Any:
+    """A hook on saved tensors may have changed their memory order since the kernel was made."""
+    return np.ascontiguousarray(images.numpy().transpose(0, 2, 3, 1) if is_last else images.numpy())
 
 
 class _SparseConv(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, kernel: Any, plain: Any, images: Tensor, *weights: Tensor) -> Tensor:
-        context.kernel, context.plain = kernel, plain
+        context.kernel, context.plain, context.is_last = kernel, plain, not images.is_contiguous()
         context.save_for_backward(images, *weights)
-        return torch.from_numpy(kernel.apply(_in_memory_order(images)))
+        return torch.from_numpy(kernel.apply(_as_array(images, context.is_last)))
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -127,6 +131,8 @@ class _SparseConv(torch.autograd.Function):
         if torch.is_grad_enabled() or is_batched or not is_plain_cpu_float(gradient):
             found = torch.func.vjp(context.plain, *weights)[1](gradient)
         else:
-            arrays = context.kernel.gradients(_in_memory_order(images), gradient.numpy(force=True))
+            arrays = context.kernel.gradients(
+                _as_array(images, context.is_last), gradient.numpy(force=True)
+            )
             found = map(torch.from_numpy, arrays)
         return None, None, None, *found

@@ -39,10 +39,11 @@ inline Floats aligned_floats(const Shape& shape) {
 
 // Of `array` [rows, ...], which is contiguous, and float32, uint8 or bool.
 inline Observations observations_of(const pybind11::array& array) {
-  const bool are_bytes = Array<bool>::check_(array) || Array<uint8_t>::check_(array);
+  const bool are_bools = Array<bool>::check_(array);
+  const bool are_bytes = are_bools || Array<uint8_t>::check_(array);
   require((are_bytes || Floats::check_(array)) && array.ndim() > 0 && array.shape(0) > 0);
   const auto rows = static_cast<size_t>(array.shape(0));
-  return {array.data(), rows, static_cast<size_t>(array.size()) / rows, are_bytes};
+  return {array.data(), rows, static_cast<size_t>(array.size()) / rows, are_bytes, are_bools};
 }
 
 template <typename Work>

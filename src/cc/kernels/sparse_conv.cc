@@ -49,7 +49,7 @@ struct SparseConv::Pass {
 
   // Skips zeros eight at a time. Within the rest, a branch for each would be mispredicted.
   template <typename T>
-  void find_inputs(const T* image) {
+  void find_inputs(const T* image, bool are_bools = false) {
     constexpr size_t kRun = 8;
     const std::array<T, kRun> zeros{};
     const size_t size = inputs.size();
@@ -67,14 +67,14 @@ struct SparseConv::Pass {
     for (; start < size; ++start) note(start);
     const float scale = 1 / options.divisor;
     for (size_t at = 0; at < count; ++at) {
-      inputs[at].value = static_cast<float>(image[inputs[at].index]) * scale;
+      inputs[at].value = are_bools ? scale : static_cast<float>(image[inputs[at].index]) * scale;
     }
     num_inputs = count;
   }
 
   void read(const Observations& image) {
     if (image.are_bytes) {
-      find_inputs(static_cast<const uint8_t*>(image.data));
+      find_inputs(static_cast<const uint8_t*>(image.data), image.are_bools);
     } else {
       find_inputs(static_cast<const float*>(image.data));
     }

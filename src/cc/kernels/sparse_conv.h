@@ -18,10 +18,11 @@ struct Observations {
   size_t rows = 0;
   size_t size = 0;
   bool are_bytes = false;
+  bool are_bools = false;  // Then any byte but 0 is 1.
 
   Observations part(size_t top, size_t count) const {
     const size_t row_bytes = size * (are_bytes ? 1 : sizeof(float));
-    return {static_cast<const char*>(data) + (top * row_bytes), count, size, are_bytes};
+    return {static_cast<const char*>(data) + (top * row_bytes), count, size, are_bytes, are_bools};
   }
 };
 
