@@ -29,7 +29,7 @@ class _Undecorated(optim.Optimizer):
 
 
 class Adam(_Undecorated, optim.Adam):
-    """On the CPU it calls the fused kernel itself: torch's way there costs four small steps."""
+    """On the CPU it calls the fused kernel itself, without torch's sorting by device and dtype."""
 
     _plain_step = inspect.unwrap(optim.Adam.step)
 
