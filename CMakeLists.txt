@@ -62,6 +62,10 @@ pybind11_add_module(_core NO_EXTRAS
   src/cc/bindings/pool_bindings.cc)
 target_link_libraries(_core PRIVATE kernels pool warnings)
 
+pybind11_add_module(_env_loop NO_EXTRAS src/cc/bindings/env_loop_module.cc)
+target_include_directories(_env_loop PRIVATE src/cc)
+target_link_libraries(_env_loop PRIVATE warnings)
+
 if(TORCHBEAST_DEVELOP)
   include(third_party/googletest.cmake)
   if(GTest_FOUND)

@@ -1,4 +1,4 @@
-"""Builds the C++ extension with CMake and generates the Python gRPC stubs."""
+"""Builds the C++ extensions with CMake and generates the Python gRPC stubs."""
 
 import os
 import subprocess
@@ -30,7 +30,7 @@ class BuildWithStubs(build_py):
 
 
 class BuildWithCMake(build_ext):
-    def build_extension(self, ext: Extension) -> None:
+    def build_extensions(self) -> None:
         native_grpc = os.environ.get("TORCHBEAST_NATIVE_GRPC", "").upper() or "AUTO"
         if native_grpc not in ("ON", "OFF", "AUTO"):
             sys.exit(f"TORCHBEAST_NATIVE_GRPC is {native_grpc}; set it to ON or OFF, or unset it")
@@ -52,12 +52,13 @@ class BuildWithCMake(build_ext):
         jobs = min(MAX_COMPILERS, len(os.sched_getaffinity(0)))
         subprocess.run(["cmake", "--build", str(build_dir), "--parallel", str(jobs)], check=True)
 
-        target = Path(self.get_ext_fullpath(ext.name))
-        target.parent.mkdir(parents=True, exist_ok=True)
-        self.copy_file(str(build_dir / target.name), str(target))
+        for extension in self.extensions:
+            target = Path(self.get_ext_fullpath(extension.name))
+            target.parent.mkdir(parents=True, exist_ok=True)
+            self.copy_file(str(build_dir / target.name), str(target))
 
 
 setup(
-    ext_modules=[Extension("torchbeast._core", sources=[])],
+    ext_modules=[Extension(f"torchbeast.{name}", sources=[]) for name in ("_core", "_env_loop")],
     cmdclass={"build_py": BuildWithStubs, "build_ext": BuildWithCMake},
 )

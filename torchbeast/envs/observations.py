@@ -15,21 +15,15 @@ class ObservationFormat:
     def __init__(self, space: AnySpace) -> None:
         self.leaves, self._structure = flatten_space(space, "observation")
         self._bounds = [_bounds_of(leaf) if leaf.is_choice else None for leaf in self.leaves]
-        # The shape and dtype of an observation that is one array and needs no check or cast.
-        self.plain = (space.shape, space.dtype) if self._structure.is_leaf() else (None, None)
-
-    def rows_of(self, array: Array) -> list[Any]:
-        """A view of each row of the first leaf's `array` [N, ...].
-
-        A vector's is a memoryview, which checks the shape and dtype of what it is given, and
-        copies that, in less time than NumPy takes for either.
-        """
-        rows = [array[at, ...] for at in range(len(array))]
-        is_vector = array.ndim == 2 and self.plain == (array.shape[1:], array.dtype)
-        return [row.data for row in rows] if is_vector else rows
+        self.is_one_array = self._structure.is_leaf()
+        self._plain = space.shape, space.dtype  # What needs no check or cast.
 
     def write(self, observation: Any, arrays: Sequence[Array], position: int) -> None:
         """Writes one env's observation at `position` of `arrays`, [N, ...] for each leaf."""
+        is_ready = self.is_one_array and type(observation) is np.ndarray
+        if is_ready and (observation.shape, observation.dtype) == self._plain:
+            arrays[0][position] = observation
+            return
         values = self._structure.flatten_up_to(observation)
         for leaf, value, array in zip(self.leaves, values, arrays, strict=True):
             _check_fit(leaf, value, leaf.shape)

@@ -1,7 +1,6 @@
 """Steps some of a group's envs into their part of the reply, whatever their autoreset mode."""
 
 import copy
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -11,6 +10,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
+from torchbeast import _env_loop
 from torchbeast.envs.actions import ActionFormat
 from torchbeast.envs.faults import ENV_EXCEPTIONS, env_raised
 from torchbeast.envs.infos import Info, InfoFormat, info_of_one
@@ -68,7 +68,6 @@ class SingleEnvs:
         self._observations = observations
         self._actions = actions
         self._options = options
-        self._array: Array | None = None  # The one that `_rows` are views of.
 
     def reset(
         self, seeds: Sequence[int], arrays: Sequence[Array], keys: Sequence[str]
@@ -86,43 +85,47 @@ class SingleEnvs:
     def step(self, actions: Sequence[Array], block: Block, infos: InfoFormat) -> Outcomes:
         reward, first, terminated, truncated, arrays, info_arrays = block
         np.logical_or(terminated, truncated, out=first)
-        for array in (reward, terminated, truncated):
-            array.fill(0)
-        if arrays[0] is not self._array:
-            self._array, self._rows = arrays[0], self._observations.rows_of(arrays[0])
-        # This loop is the whole cost of a cheap env, so the usual cases are written out in it.
-        write, (shape, dtype) = self._observations.write, self._observations.plain
-        is_vector = type(self._rows[0]) is memoryview
-        each_action = self._actions.for_each_env(actions)
-        work = zip(itertools.count(), self._envs, each_action, first.tolist(), self._rows)
         failures = {}
-        for at, env, action, has_ended, row in work:
+
+        def write_seen(at: int, observation: Any, info: Info) -> None:
+            self._observations.write(observation, arrays, at)
+            if info_arrays:
+                infos.write(info, info_arrays, at)
+
+        def reset(at: int) -> None:
+            observation, info = self._envs[at].reset(**self._options.arguments())
+            write_seen(at, observation, info)
+
+        def write(at: int, result: Any) -> None:
+            observation, reward[at], is_terminated, is_truncated, info = result
+            terminated[at], truncated[at] = bool(is_terminated), bool(is_truncated)
+            write_seen(at, observation, info)
+
+        def fail(at: int, error: BaseException) -> None:
             try:
-                if has_ended:
-                    seen, info = env.reset(**self._options.arguments())
-                else:
-                    seen, reward[at], is_terminated, is_truncated, info = env.step(action)
-                    if is_terminated or is_truncated:
-                        terminated[at], truncated[at] = is_terminated, is_truncated
-                if is_vector:
-                    try:
-                        row[:] = seen
-                        is_written = True
-                    except (TypeError, ValueError, BufferError, NotImplementedError):
-                        is_written = False
-                elif is_written := (
-                    type(seen) is np.ndarray and seen.dtype is dtype and seen.shape == shape
-                ):
-                    row[...] = seen
-                if not is_written:
-                    write(seen, arrays, at)
-                if info_arrays:
-                    infos.write(info, info_arrays, at)
+                raise error  # Its traceback is cut below our last frame, so it needs one.
             except UsageError:
                 raise
-            except ENV_EXCEPTIONS as error:
-                method = "reset" if has_ended else "step"
+            except ENV_EXCEPTIONS:
+                method = "reset" if first[at] else "step"
                 failures[at] = env_raised(error, [self._env_indices[at]], method)
+
+        for array in (reward, terminated, truncated):
+            array.fill(0)
+        # In Python, this loop would be the whole cost of a cheap env.
+        _env_loop.step_each(
+            tuple(self._envs),
+            tuple(self._actions.for_each_env(actions)),
+            first,
+            reward,
+            terminated,
+            truncated,
+            arrays[0],
+            self._observations.is_one_array and not info_arrays,
+            reset,
+            write,
+            fail,
+        )
         self._elapsed += 1
         self._elapsed[first] = 0
         truncated |= self._elapsed >= self._limits
