@@ -44,6 +44,7 @@ add_library(kernels STATIC
   src/cc/kernels/activations.cc
   src/cc/kernels/conv_dense.cc
   src/cc/kernels/dense.cc
+  src/cc/kernels/frames.cc
   src/cc/kernels/kernels.cc
   src/cc/kernels/products.cc
   src/cc/kernels/sparse_conv.cc

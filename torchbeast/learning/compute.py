@@ -24,6 +24,10 @@ def suits_kernels(tensor: torch.Tensor) -> bool:
 
 
 def is_plain_cpu_float(tensor: torch.Tensor) -> bool:
+    return is_plain_cpu(tensor, torch.float32)
+
+
+def is_plain_cpu(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
     """And no tracer is at work, which could not follow our shortcuts."""
     return (
         not torch.compiler.is_compiling()
@@ -31,7 +35,7 @@ def is_plain_cpu_float(tensor: torch.Tensor) -> bool:
         and not torch._C._are_functorch_transforms_active()
         and type(tensor) is torch.Tensor
         and tensor.is_cpu
-        and tensor.dtype is torch.float32
+        and tensor.dtype is dtype
     )
 
 

@@ -1,9 +1,11 @@
 #include <cstddef>
+#include <cstdint>
 #include <vector>
 
 #include "bindings/arrays.h"
 #include "bindings/bindings.h"
 #include "kernels/conv_dense.h"
+#include "kernels/frames.h"
 #include "kernels/sparse_conv.h"
 
 namespace py = pybind11;
@@ -85,10 +87,23 @@ py::tuple both_gradients(const ConvDense& layers, const py::array& array, const 
   return py::make_tuple(conv.weight, conv.bias, dense.weight, dense.bias);
 }
 
+void write_frames(const Array<uint8_t>& planes, float divisor, Floats& result) {
+  require(planes.ndim() == 4);
+  const auto size = [&](int dimension) { return static_cast<size_t>(planes.shape(dimension)); };
+  require(shape_of(result) ==
+          Shape{planes.shape(0), planes.shape(2), planes.shape(3), planes.shape(1)});
+  float* target = result.mutable_data();
+  run_kernel(static_cast<size_t>(planes.size()), [&] {
+    interleave_planes(planes.data(), size(0), size(1), size(2) * size(3), divisor, target);
+  });
+}
+
 }  // namespace
 
 void bind_conv(py::module_& module) {
   module.attr("LANES") = kLanes;
+  module.def("write_frames", &write_frames, py::arg("planes"), py::arg("divisor"),
+             py::arg("result").noconvert());
   py::enum_<Activation>(module, "Activation")
       .value("NONE", Activation::kNone)
       .value("TANH", Activation::kTanh)
