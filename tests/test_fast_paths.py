@@ -101,6 +101,20 @@ def test_a_wide_layer_on_onednn(bias):
     assert_near(ours, derivatives(lambda x: layer(x) * 2, x, layer))
 
 
+@pytest.mark.parametrize("shape", [(1, 9, 9), (3, 10, 21), (4, 84, 84), (9, 9, 1), (9, 9, 4)])
+@pytest.mark.parametrize(("high", "divisor"), [(255, 255), (1, 1)])
+def test_frames_become_the_floats_that_torch_makes(shape, high, divisor):
+    reader = inputs.ImageInput(spaces.Box(0, high, shape, np.uint8))
+    frames = torch.randint(high + 1, (2, 4, *shape), dtype=torch.uint8)
+    for part in (frames, frames[:1, :1], frames[:, :0], frames[:1, ::2]):
+        ours = reader.through(lambda images: images, part)
+        assert ours.is_contiguous(memory_format=torch.channels_last)
+        plain = reader.channels_first(part.flatten(0, 1)).float() / divisor
+        torch.testing.assert_close(ours, plain, rtol=0, atol=0)
+    mapped = torch.vmap(lambda part: reader.through(torch.neg, part))(frames[:, None])
+    assert mapped.flatten(0, 1).equal(reader.through(torch.neg, frames))
+
+
 @pytest.mark.parametrize(
     "network", [networks.SmallConv, networks.NatureCnn, networks.ImpalaResNet, networks.Mlp]
 )

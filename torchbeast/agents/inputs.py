@@ -15,7 +15,6 @@ from torchbeast.learning.compute import is_plain_cpu
 
 # A CPU convolves this many at a time, so that their maps stay in its cache: 37 Atari stacks.
 _VALUES_IN_CACHE = 2**20
-_CHANNELS_LAST = torch.channels_last
 
 
 def as_float(observation: Tensor, divisor: float) -> Tensor:
@@ -92,9 +91,10 @@ class ImageInput:
     def _as_float(self, images: Tensor) -> Tensor:
         # Convolutions are faster in this memory order, and it is cheapest to reach in uint8.
         images = self.channels_first(images)
+        pixels = images.permute(0, 2, 3, 1)
         if is_plain_cpu(images, torch.uint8) and images.is_contiguous():
-            floats = torch.empty_like(images, dtype=torch.float32, memory_format=_CHANNELS_LAST)
-            _core.write_frames(images.numpy(), self.divisor, floats.numpy().transpose(0, 2, 3, 1))
-            return floats
-        images = images.contiguous(memory_format=_CHANNELS_LAST)
-        return as_float(images, self.divisor)
+            floats = torch.empty(pixels.shape, dtype=torch.float32, device="cpu")
+            _core.write_frames(images.numpy(), self.divisor, floats.numpy())
+        else:
+            floats = as_float(pixels.contiguous(), self.divisor)
+        return floats.permute(0, 3, 1, 2)
