@@ -2,10 +2,12 @@
 
 import collections
 import decimal
+import gc
 import itertools
 import subprocess
 import sys
 import threading
+import weakref
 
 import gymnasium
 import numpy as np
@@ -38,10 +40,10 @@ def values_of(space, env_index):
     return np.asarray(values, space.dtype)
 
 
-def group_of(env, **kwargs):
+def group_of(env, replaces_envs=False, **kwargs):
     hello = wire.Hello(env_indices=range(3), seeds=range(3))
     members = Members(hello.env_indices, hello.seeds, threading.Event())
-    group = Group(EnvFactory(env, kwargs), hello, members, replaces_envs=False)
+    group = Group(EnvFactory(env, kwargs), hello, members, replaces_envs)
     group.first_reply(memoryview(bytearray(group.max_reply_size)))
     return group
 
@@ -147,6 +149,34 @@ def test_a_step_keeps_no_reference():
         group.step(bytes(group.actions_size))
         counts.append([sys.getrefcount(value) for value in (seen, *results)])
     assert counts[0] == counts[1]
+
+
+def test_a_failed_env_is_freed_without_a_collection(request):
+    alive = weakref.WeakSet()
+
+    def failing(env_index):
+        alive.add(env := Scripted(env_index, lambda _: 1 / 0))
+        return env
+
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    group = group_of(failing, replaces_envs=True)
+    for _ in range(5):
+        group.step(bytes(group.actions_size))
+    assert 3 <= len(alive) <= 6
+
+
+def test_a_ctrl_c_while_a_reward_is_read_is_not_lost():
+    interrupts = [KeyboardInterrupt]
+
+    class Reward:
+        def __float__(self):
+            if interrupts:
+                raise interrupts.pop()
+            return 1.0
+
+    with pytest.raises(KeyboardInterrupt):
+        replies(lambda seen: (seen, Reward(), False, False, {}))
 
 
 EXIT_IN_A_STEP = """

@@ -109,6 +109,8 @@ class SingleEnvs:
             except ENV_EXCEPTIONS:
                 method = "reset" if first[at] else "step"
                 failures[at] = env_raised(error, [self._env_indices[at]], method)
+            finally:
+                del error  # Or the cycle through its traceback keeps the failed env alive.
 
         for array in (reward, terminated, truncated):
             array.fill(0)

@@ -41,6 +41,8 @@ class Reply {
     const double reward = PyFloat_AsDouble(part(kReward));
     const int terminated = failed() ? 0 : PyObject_IsTrue(part(kTerminated));
     const int truncated = failed() ? 0 : PyObject_IsTrue(part(kTruncated));
+    // Python meets an ordinary error again, but not a Ctrl-C.
+    if (failed() && PyErr_ExceptionMatches(PyExc_Exception) == 0) throw py::error_already_set();
     if (failed() || !is_like_a_row(seen)) {
       PyErr_Clear();
       return false;
