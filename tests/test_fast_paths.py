@@ -12,6 +12,8 @@ from gymnasium import spaces
 from support import envs
 from support.checks import take
 from torch import nn
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import torchbeast
 from torchbeast.agents import inputs, networks, tanh_layers
@@ -71,6 +73,21 @@ def test_a_hooked_layer_is_still_called(register, monkeypatch):
     hook.assert_called_once()
 
 
+def test_what_a_replaced_layer_returns_is_left_alone():
+    x = torch.full((2, 64), 5.0)
+    assert_near(tanh_layers.tanh_layer(nn.Identity(), x), torch.full((2, 64), 5.0).tanh())
+    assert (x == 5).all()
+
+
+def test_a_dense_layer_has_a_forward_derivative(monkeypatch):
+    monkeypatch.setattr(tanh_layers, "HAS_AVX512", True)
+    layer = nn.Linear(64, 64)
+    with torch.no_grad(), forward_ad.dual_level():
+        x = forward_ad.make_dual(*torch.randn(2, 3, 64))
+        results = tanh_layers.tanh_layer(layer, x), layer(x).tanh()
+        assert_near(*(forward_ad.unpack_dual(y).tangent for y in results))
+
+
 def test_the_dense_kernel_has_a_vectorised_jacobian(monkeypatch):
     monkeypatch.setattr(tanh_layers, "HAS_AVX512", True)
     layer, x = nn.Linear(64, 64), torch.randn(2, 64)
@@ -92,6 +109,8 @@ def test_a_wrong_width_is_named(monkeypatch):
 def test_a_wide_layer_on_onednn(bias):
     torch.manual_seed(0)
     layer = nn.Linear(300, 200, bias)
+    if bias:
+        layer.bias = nn.Parameter(torch.randn(400)[::2])
     x = torch.randn(9, 300, 5).transpose(1, 2).requires_grad_()
     with on_onednn(layer):
         assert "_Linear" in layer(x).grad_fn.name()
@@ -103,7 +122,8 @@ def test_a_wide_layer_on_onednn(bias):
 
 @pytest.mark.parametrize("shape", [(1, 9, 9), (3, 10, 21), (4, 84, 84), (9, 9, 1), (9, 9, 4)])
 @pytest.mark.parametrize(("high", "divisor"), [(255, 255), (1, 1)])
-def test_frames_become_the_floats_that_torch_makes(shape, high, divisor):
+def test_frames_become_the_floats_that_torch_makes(shape, high, divisor, monkeypatch):
+    monkeypatch.setattr(inputs, "_MAX_KERNEL_THREADS", torch.get_num_threads())
     reader = inputs.ImageInput(spaces.Box(0, high, shape, np.uint8))
     frames = torch.randint(high + 1, (2, 4, *shape), dtype=torch.uint8)
     for part in (frames, frames[:1, :1], frames[:, :0], frames[:1, ::2]):
@@ -113,6 +133,20 @@ def test_frames_become_the_floats_that_torch_makes(shape, high, divisor):
         torch.testing.assert_close(ours, plain, rtol=0, atol=0)
     mapped = torch.vmap(lambda part: reader.through(torch.neg, part))(frames[:, None])
     assert mapped.flatten(0, 1).equal(reader.through(torch.neg, frames))
+
+
+def test_a_trace_of_operators_sees_every_step_of_an_encoder():
+    encoder = torchbeast.Encoder(spaces.Box(0, 255, (4, 10, 10), np.uint8))
+    traced_on, other = torch.randint(256, (2, 1, 3, 4, 10, 10), dtype=torch.uint8)
+    with torch.no_grad():
+        assert_near(make_fx(encoder)(traced_on)(other), encoder(other))
+
+
+def test_frames_follow_the_default_dtype(request):
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(torch.float64)
+    encoder = torchbeast.Encoder(spaces.Box(0, 255, (4, 10, 10), np.uint8))
+    assert encoder(torch.ones(1, 3, 4, 10, 10, dtype=torch.uint8)).dtype is torch.float64
 
 
 @pytest.mark.parametrize(

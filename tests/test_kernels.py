@@ -10,22 +10,22 @@ from hypothesis import strategies as st
 
 import torchbeast
 from torchbeast.agents.distributions import sample_with_log_prob
-from torchbeast.agents.tanh_layers import fast_tanh_
+from torchbeast.agents.tanh_layers import fast_tanh
 
 
 def test_tanh_agrees_with_torch():
     x = torch.cat([torch.linspace(-20, 20, 100_001), torch.tensor([math.inf, -math.inf, 1e-30])])
-    ours, theirs = fast_tanh_(x.requires_grad_()), x.double().tanh()
+    ours, theirs = fast_tanh(x.requires_grad_()), x.double().tanh()
     torch.testing.assert_close(ours.double(), theirs, atol=3e-7, rtol=0)
     gradients = (torch.autograd.grad(y.sum(), x) for y in (ours, theirs))
     torch.testing.assert_close(*gradients, atol=1e-6, rtol=0)
-    assert fast_tanh_(x.detach().clone()).equal(ours)
-    assert fast_tanh_(torch.full((40,), math.nan)).isnan().all()
+    assert fast_tanh(x.detach()).equal(ours)
+    assert fast_tanh(torch.full((40,), math.nan)).isnan().all()
 
 
 def test_tanh_still_works_under_torchs_transforms():
     x = torch.randn(3, 5)
-    torch.testing.assert_close(torch.vmap(fast_tanh_)(x), x.tanh())
+    torch.testing.assert_close(torch.vmap(fast_tanh)(x), x.tanh())
 
 
 def test_draws_are_those_of_the_plain_distribution():

@@ -132,10 +132,13 @@ def test_any_other_agent_runs_in_torch(make_learner, env, settings):
         assert not takes_one_pass(learner.agent, take(learner, 1)[0])
 
 
-@pytest.mark.parametrize("change", ["none", "hook", "frozen"])
+@pytest.mark.parametrize("change", ["none", "hook", "frozen", "tied"])
 def test_an_update_leaves_the_gradients_that_autograd_would(make_learner, change):
-    with make_learner(env_of(), learning_rate=0, grad_norm_clipping=1e9) as learner:
+    settings = {"agent_kwargs": {"hidden_sizes": [64] * 3}, "grad_norm_clipping": 1e9}
+    with make_learner(env_of(), learning_rate=0, **settings) as learner:
         agent, (rollout,) = learner.agent, take(learner, 1)
+        if change == "tied":
+            agent.encoder.layers[2].weight = agent.encoder.layers[1].weight
         if change == "hook":
             agent.policy.weight.register_hook(lambda gradient: gradient * 2)
         agent.baseline.bias.requires_grad_(change != "frozen")

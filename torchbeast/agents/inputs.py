@@ -15,6 +15,8 @@ from torchbeast.learning.compute import is_plain_cpu
 
 # A CPU convolves this many at a time, so that their maps stay in its cache: 37 Atari stacks.
 _VALUES_IN_CACHE = 2**20
+# The frame kernel uses one thread. Past this many, torch's own passes may win.
+_MAX_KERNEL_THREADS = 2
 
 
 def as_float(observation: Tensor, divisor: float) -> Tensor:
@@ -92,9 +94,18 @@ class ImageInput:
         # Convolutions are faster in this memory order, and it is cheapest to reach in uint8.
         images = self.channels_first(images)
         pixels = images.permute(0, 2, 3, 1)
-        if is_plain_cpu(images, torch.uint8) and images.is_contiguous():
-            floats = torch.empty(pixels.shape, dtype=torch.float32, device="cpu")
+        if _suits_frame_kernel(images):
+            floats = torch.empty(pixels.shape, device="cpu")
             _core.write_frames(images.numpy(), self.divisor, floats.numpy())
         else:
             floats = as_float(pixels.contiguous(), self.divisor)
         return floats.permute(0, 3, 1, 2)
+
+
+def _suits_frame_kernel(images: Tensor) -> bool:
+    return (
+        is_plain_cpu(images, torch.uint8)
+        and images.is_contiguous()
+        and torch.get_default_dtype() is torch.float32
+        and torch.get_num_threads() <= _MAX_KERNEL_THREADS
+    )

@@ -16,20 +16,16 @@ _MAX_KERNEL_WEIGHTS = 2**14
 def tanh_layer(layer: nn.Module, x: Tensor) -> Tensor:
     """`layer(x).tanh()`, for `x` [..., inputs]."""
     if not (HAS_AVX512 and suits_kernels(x) and _suits_dense_kernel(layer, x)):
-        return fast_tanh_(layer(x))
+        return fast_tanh(layer(x))
     arguments: Any = x, layer.weight, layer.bias
     return _DenseTanh.apply(*arguments) if torch.is_grad_enabled() else _dense_tanh(*arguments)
 
 
-def fast_tanh_(x: Tensor) -> Tensor:
-    """May overwrite `x`. On AMD processors torch's own tanh costs more than the layer before."""
+def fast_tanh(x: Tensor) -> Tensor:
+    """On AMD processors torch's own tanh costs more than the layer before."""
     if not suits_kernels(x):
         return x.tanh()
-    if x.requires_grad:
-        return _Tanh.apply(x)
-    x = x.contiguous()
-    _core.write_tanh(values := x.numpy(), values)
-    return x
+    return _Tanh.apply(x) if x.requires_grad else _tanh(x)
 
 
 def fits_dense_kernel(layer: Any) -> bool:
@@ -66,6 +62,12 @@ def is_hooked(layer: nn.Module) -> bool:
     )
 
 
+def _tanh(x: Tensor) -> Tensor:
+    y = x.new_empty(x.shape)
+    _core.write_tanh(x.numpy(), y.numpy())
+    return y
+
+
 def _dense_tanh(*tensors: Tensor) -> Tensor:
     return torch.from_numpy(_core.dense_tanh(*[tensor.numpy(force=True) for tensor in tensors]))
 
@@ -97,8 +99,7 @@ class _DenseTanh(torch.autograd.Function):
 class _Tanh(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor) -> Tensor:
-        y = x.new_empty(x.shape)
-        _core.write_tanh(x.numpy(), y.numpy())
+        y = _tanh(x)
         context.save_for_backward(y)
         return y
 

@@ -33,6 +33,8 @@ def is_plain_cpu(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
         not torch.compiler.is_compiling()
         and not torch._C._is_tracing()
         and not torch._C._are_functorch_transforms_active()
+        and not torch._C._len_torch_dispatch_stack()
+        and torch.autograd.forward_ad._current_level < 0
         and type(tensor) is torch.Tensor
         and tensor.is_cpu
         and tensor.dtype is dtype

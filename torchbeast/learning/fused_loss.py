@@ -64,7 +64,8 @@ def with_known_gradients(
 
 def _set_gradients(weights: Sequence[Tensor], gradients: Sequence[Floats]) -> bool:
     """Does `backward`'s work without autograd. Returns False if that would do any more."""
-    if any(
+    is_tied = len(set(weights)) < len(weights)
+    if is_tied or any(
         not w.requires_grad
         or w.grad is not None
         or w._backward_hooks

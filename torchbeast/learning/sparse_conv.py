@@ -70,7 +70,6 @@ def suits_conv_kernel(layer: nn.Conv2d, images: Tensor) -> bool:
         and (images.is_contiguous() or images.is_contiguous(memory_format=torch.channels_last))
         and not images.requires_grad
         and not torch.is_autocast_enabled("cpu")
-        and torch.autograd.forward_ad._current_level < 0
     ):
         return False
     sample = images.numpy()[:: -(-len(images) // _SAMPLED_IMAGES)]

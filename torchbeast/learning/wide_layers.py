@@ -60,6 +60,7 @@ class Linear(nn.Linear):
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if torch.is_grad_enabled() or not is_plain_cpu_float(x):  # As for a second derivative.
         return functional.linear(x, weight, bias)
+    bias = bias if bias is None else bias.contiguous()  # oneDNN ignores its stride.
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
