@@ -1,15 +1,18 @@
-"""Run directories that releases wrote. They must open for good, so never write one again."""
+"""What releases wrote and spoke. It must work for good, so never write these files again."""
 
 import csv
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
+from google.protobuf import descriptor_pb2
 from support.commands import TESTS
 
 import torchbeast
 from torchbeast.__main__ import main
+from torchbeast.envs import batched_env_pb2 as wire
 from torchbeast.runs import checkpoints, metadata
 
 RELEASED = TESTS / "released"
@@ -80,3 +83,50 @@ def test_it_starts_another_run(old_run, make_learner):
     with make_learner("CartPole-v1", init_from=old_run, **settings) as learner:
         weights = learner.agent.policy.weight
         assert torch.equal(weights, saved["model_state_dict"]["policy.weight"])
+
+
+def agent_of(checkpoint, shapes, folder):
+    """Its weights would take megabytes, so they come from a stream that NumPy never changes."""
+    random, weights = np.random.RandomState(0), dict(checkpoint["model_state_dict"])
+    for name, shape in shapes.items():
+        values = random.standard_normal(shape) / np.sqrt(np.prod(shape[1:]) if shape[1:] else 9)
+        weights[name] = torch.tensor(values, dtype=torch.float32)
+    torch.save(checkpoint | {"model_state_dict": weights}, folder / "model.tar")
+    return torchbeast.load(folder / "model.tar").agent
+
+
+def answers_of(agent, steps, action):
+    output, _ = agent(torchbeast.Step(**steps), agent.initial_state(1))
+    return [output.value, output.policy.log_prob(action), output.policy.entropy()]
+
+
+def test_its_stock_networks_compute_what_they_did(release, tmp_path):
+    """A checkpoint names neither the network that `auto` chose, nor its default arguments."""
+    cases = torch.load(release / "networks.tar")
+    ours = {
+        name: answers_of(agent_of(case["checkpoint"], case["shapes"], tmp_path), *case["inputs"])
+        for name, case in cases.items()
+    }
+    assert ours.keys() >= {"mlp", "continuous", "conv", "nature", "resnet", "nested"}
+    expected = {name: case["answers"] for name, case in cases.items()}
+    torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-4)
+
+
+def wire_names(file):
+    """Each method and field, with all that a peer relies on."""
+    for service in file.service:
+        yield from (f"{file.package}.{service.name}\n{method}" for method in service.method)
+    messages = [(file.package, message) for message in file.message_type]
+    for parent, message in messages:
+        messages += [(f"{parent}.{message.name}", inner) for inner in message.nested_type]
+        for field in message.field:
+            kind = field.label, field.type, field.type_name
+            yield f"{parent}.{message.name}.{field.name} = {field.number} {kind}"
+
+
+def test_its_peers_are_still_understood(release):
+    old, new = descriptor_pb2.FileDescriptorProto(), descriptor_pb2.FileDescriptorProto()
+    old.ParseFromString((release / "batched_env.bin").read_bytes())
+    wire.DESCRIPTOR.CopyToProto(new)
+    assert any("Space.Box.dtype = 1" in name for name in wire_names(old))
+    assert set(wire_names(old)) <= set(wire_names(new))
