@@ -47,8 +47,10 @@ def test_local_servers_can_replace_saved_remote_ones():
     assert settle("--env_servers a:1 --preset classic").num_servers is None
 
 
-def test_flags_take_prefixes_exponents_lists_and_json():
-    config = settle('--unroll=3 --total_steps 2e6 --env_servers a:1,b:2, --agent_kwargs {"a":[1]}')
+def test_flags_take_exponents_lists_and_json():
+    config = settle(
+        '--unroll_length=3 --total_steps 2e6 --env_servers a:1,b:2, --agent_kwargs {"a":[1]}'
+    )
     assert (config.unroll_length, config.total_steps) == (3, 2_000_000)
     assert (config.env_servers, config.agent_kwargs) == (("a:1", "b:2"), {"a": [1]})
 
@@ -57,6 +59,7 @@ def test_flags_take_prefixes_exponents_lists_and_json():
     ("flags", "words"),
     [
         ("--learning-rate 1", r"no flag --learning-rate. Did you mean --learning_rate\?"),
+        ("--precis float32", r"no flag --precis. Did you mean --precision\?"),
         ("CartPole-v1", "no flag CartPole-v1. See polybeast --help"),
         ("--env", "--env: expected one argument"),
         ("--batch_size 0", "--batch_size cannot be '0'.*greater than or equal to 1"),

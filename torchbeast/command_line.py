@@ -27,6 +27,10 @@ _STDOUT, _STDERR = 1, 2
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, usage: str, description: str) -> None:
+        # A later flag could make a prefix in someone's script ambiguous.
+        super().__init__(command, usage, description, allow_abbrev=False)
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See {self.prog} --help.")
 
