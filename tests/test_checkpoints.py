@@ -106,3 +106,8 @@ def test_a_new_run_takes_the_torso_and_names_its_new_head(small, make_learner):
     for origin, words in [("first", "no layer of .* fits"), ("absent", "no checkpoint at absent")]:
         with pytest.raises(torchbeast.UsageError, match=words):
             make_learner(envs.Counter, Uniform, init_from=origin)
+
+
+def test_a_mistyped_resume_says_that_it_starts_anew(small, capsys):
+    with torchbeast.Learner(config=torchbeast.Config(xpid="polr", **small)):
+        assert "no run polr to resume, so this one starts on Pong" in capsys.readouterr().err

@@ -92,6 +92,7 @@ class Settings(BaseModel):
             name = str(problem["loc"][0])
             if problem["type"] == "extra_forbidden":
                 hint = did_you_mean(name, type(self).model_fields)
+                hint += " If a later torchbeast saved it, upgrade."
                 raise UsageError(f"There is no setting {name}.{hint}") from None
             reason = problem["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
             raise UsageError(f"--{name} cannot be {settings[name]!r}: {reason}.") from None

@@ -115,6 +115,8 @@ def make_plan(
         for address, name in served.items()
         if name == config.env and name != (expected := asked_for or name)
     ][:1]
+    if given.xpid and not earlier and "env" not in settings:
+        warnings.append(f"There is no run {xpid} to resume, so this one starts on {config.env}.")
     if place.env_servers and given.num_servers is not None:
         warnings.append("--num_servers has no effect on a rank whose --rank_table names servers.")
     if earlier.get("args", {}).get("rank_table") and not given.rank_table:
