@@ -16,8 +16,8 @@ from benchmarks.peers.install import Installed, install
 from benchmarks.processes import ROOT, MeasurementError, in_fresh_process
 from benchmarks.workloads import WORKLOADS
 
-_WITH_PEERS = [*WORKLOADS, "solve"]
-_BY_DEFAULT = [*_WITH_PEERS, "sync", "scale"]
+_WITH_PEERS = [*WORKLOADS, "solve", "pool", "links"]
+_BY_DEFAULT = [*WORKLOADS, "solve", "sync", "scale"]
 _ON_REQUEST = ["pool", "links", "soak"]
 
 
@@ -47,7 +47,8 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--seeds", type=int, nargs="+", default=range(1, 6), help="of solve [1-5]")
     mode = parser.add_mutually_exclusive_group()
     peer_names = " and ".join(peer.name for peer in PEERS)
-    mode.add_argument("--peers", action="store_true", help=f"also against {peer_names}")
+    about_peers = f"also against {peer_names}; by default {', '.join(_WITH_PEERS)}"
+    mode.add_argument("--peers", action="store_true", help=about_peers)
     mode.add_argument("--deterministic", action="store_true", help="against ordinary runs instead")
     mode.add_argument("--gpu", action="store_true", help="only Pong on a GPU, within ten minutes")
     parser.add_argument(
