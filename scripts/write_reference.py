@@ -28,8 +28,11 @@ INTRODUCTION = """\
 <!-- scripts/reference writes this page from the code. -->
 # Reference
 
-This page lists all that is public. Later versions keep these names and their meanings, and may add
-to them. They may tune defaults and presets, except the `torchbeast` preset. Any other module, name
+This page lists all that is public, with the [stock networks](agents.md#stock-networks) and their
+arguments, an [env factory's arguments](envs.md#factories), [action masks](envs.md#masks-and-info)
+and [`TORCHBEAST_NATIVE_GRPC`](architecture.md#the-build). Later versions keep these names and their
+meanings, and may add to them. They may tune the flags' defaults and the presets, but not the
+`torchbeast` preset, nor the network that a saved run's settings build. Any other module, name
 or attribute is private, with or without an underscore, and so is the wording of messages, except
 the 2019 status lines. A named tuple may gain fields at its end, so read it by name.
 
@@ -41,7 +44,7 @@ ABOUT_COMMANDS = """\
 
 Each has `--help`. A flag that is on or off takes no value, and `--no-FLAG` turns it off. The exit
 status is 2 for a wrong setting, 1 for a failure, and [75](experiments.md#pre-emption) for a run
-to resume."""
+to resume. Only the [2019 flags](#polybeast_learner-and-monobeast) may be shortened."""
 
 COMMANDS: dict[str, tuple[type[Settings], str]] = {
     "polybeast": (
@@ -169,6 +172,7 @@ def describe(title: str, thing: Any) -> Iterator[str]:
         yield re.sub(r"(?m)^    (\w+):", r"- `\1`:", words.replace("Args:\n", ""))
     if thing is Config:
         yield "It is frozen, and its keywords and fields are the [flags](#polybeast)."
+        yield "It holds no preset's values until a run has it: read those from `learner.config`."
     elif inspect.isclass(thing) and (rows := list(members(thing))):
         yield table(("Member", "Meaning"), rows)
     if name in ATTRIBUTES:

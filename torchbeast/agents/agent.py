@@ -25,7 +25,7 @@ class Agent(nn.Module):
 
     Acting runs on a copy, in eval mode and without gradients. It gets this agent's parameters
     and buffers before each rollout; what it writes to itself is lost. Whatever must survive a
-    restart belongs in the `state_dict`.
+    restart belongs in the `state_dict`. The attribute `normalizers` is reserved.
     """
 
     def __init__(

@@ -29,7 +29,7 @@ class Output(NamedTuple):
 
     policy: Policy  # Of batch shape [T, B], with `sample`, `mode`, `log_prob` and `entropy`.
     value: Tensor  # [T, B]
-    extras: Nest = ()  # [T, B, ...]; those computed while acting are kept in the rollout.
+    extras: Nest = ()  # Optional, [T, B, ...]. Those computed while acting are in the rollout.
 
 
 class Rollout(NamedTuple):

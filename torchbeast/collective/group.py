@@ -36,10 +36,12 @@ class Group:
 
     @property
     def rank(self) -> int:
+        """This process's place in the group, from 0."""
         return self._channel.rank
 
     @property
     def size(self) -> int:
+        """The number of processes."""
         return self._channel.size
 
     def all_reduce(self, nest: Nest, op: Op = "sum", *, async_op: bool = False) -> Any:
