@@ -17,7 +17,9 @@ namespace {
 // The places in the tuple that a step returns.
 enum Result : uint8_t { kObservation, kReward, kTerminated, kTruncated, kInfo, kResultSize };
 
-bool is_contiguous(const py::array& array) { return (array.flags() & py::array::c_style) != 0; }
+bool is_contiguous(const py::array& array) {
+  return (static_cast<unsigned>(array.flags()) & unsigned{py::array::c_style}) != 0;
+}
 
 // Where the envs' results go: [N] each, and `observations` [N, ...].
 class Reply {
