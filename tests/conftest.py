@@ -5,6 +5,7 @@ import psutil
 import pytest
 
 import torchbeast
+from torchbeast import _core
 
 pytest.register_assert_rewrite("support")
 
@@ -24,6 +25,16 @@ def same_ctrl_c_handler():
     handler = signal.getsignal(signal.SIGINT)
     yield
     assert signal.signal(signal.SIGINT, handler) == handler
+
+
+@pytest.fixture(params=_core.InstructionSet.__members__)
+def each_instruction_set(request):
+    chosen = getattr(_core.InstructionSet, request.param)
+    if chosen.value > _core.WIDEST_INSTRUCTION_SET.value:
+        pytest.skip(f"no {request.param}")
+    _core.use_instruction_set(chosen)
+    yield
+    _core.use_instruction_set(_core.WIDEST_INSTRUCTION_SET)
 
 
 @pytest.fixture

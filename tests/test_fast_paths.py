@@ -39,10 +39,11 @@ def assert_near(ours, plain):
         torch.testing.assert_close(a.double(), b.double(), rtol=0, atol=1e-4 * b.abs().max().item())
 
 
-@pytest.mark.parametrize("rows", [(1, 1), (3, 7), (33, 64)])
+@pytest.mark.parametrize("rows", [(1, 1), (1, 11), (3, 7), (33, 64)])
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 64), (5, 128), (64, 64), (128, 64)])
+@pytest.mark.usefixtures("each_instruction_set")
 def test_the_dense_kernel(rows, inputs, outputs, monkeypatch):
-    monkeypatch.setattr(tanh_layers, "HAS_AVX512", True)
+    monkeypatch.setattr(tanh_layers, "HAS_WIDE_VECTORS", True)
     torch.manual_seed(0)
     layer = nn.Linear(inputs, outputs)
     exact = copy.deepcopy(layer).double()
@@ -66,7 +67,7 @@ def test_the_dense_kernel(rows, inputs, outputs, monkeypatch):
     ],
 )
 def test_a_hooked_layer_is_still_called(register, monkeypatch):
-    monkeypatch.setattr(tanh_layers, "HAS_AVX512", True)
+    monkeypatch.setattr(tanh_layers, "HAS_WIDE_VECTORS", True)
     layer, hook = nn.Linear(64, 64), mock.Mock(return_value=None)
     with register(layer, hook):
         tanh_layers.tanh_layer(layer, torch.ones(2, 64, requires_grad=True)).sum().backward()
@@ -80,7 +81,7 @@ def test_what_a_replaced_layer_returns_is_left_alone():
 
 
 def test_a_dense_layer_has_a_forward_derivative(monkeypatch):
-    monkeypatch.setattr(tanh_layers, "HAS_AVX512", True)
+    monkeypatch.setattr(tanh_layers, "HAS_WIDE_VECTORS", True)
     layer = nn.Linear(64, 64)
     with torch.no_grad(), forward_ad.dual_level():
         x = forward_ad.make_dual(*torch.randn(2, 3, 64))
@@ -89,7 +90,7 @@ def test_a_dense_layer_has_a_forward_derivative(monkeypatch):
 
 
 def test_the_dense_kernel_has_a_vectorised_jacobian(monkeypatch):
-    monkeypatch.setattr(tanh_layers, "HAS_AVX512", True)
+    monkeypatch.setattr(tanh_layers, "HAS_WIDE_VECTORS", True)
     layer, x = nn.Linear(64, 64), torch.randn(2, 64)
     ours, plain = (
         torch.autograd.functional.jacobian(function, x, vectorize=True)
@@ -99,7 +100,7 @@ def test_the_dense_kernel_has_a_vectorised_jacobian(monkeypatch):
 
 
 def test_a_wrong_width_is_named(monkeypatch):
-    monkeypatch.setattr(tanh_layers, "HAS_AVX512", True)
+    monkeypatch.setattr(tanh_layers, "HAS_WIDE_VECTORS", True)
     with pytest.raises(RuntimeError, match="2x5 and 4x64"):
         tanh_layers.tanh_layer(nn.Linear(4, 64), torch.ones(2, 5))
 
@@ -122,6 +123,7 @@ def test_a_wide_layer_on_onednn(bias):
 
 @pytest.mark.parametrize("shape", [(1, 9, 9), (3, 10, 21), (4, 84, 84), (9, 9, 1), (9, 9, 4)])
 @pytest.mark.parametrize(("high", "divisor"), [(255, 255), (1, 1)])
+@pytest.mark.usefixtures("each_instruction_set")
 def test_frames_become_the_floats_that_torch_makes(shape, high, divisor, monkeypatch):
     monkeypatch.setattr(inputs, "_MAX_KERNEL_THREADS", torch.get_num_threads())
     reader = inputs.ImageInput(spaces.Box(0, high, shape, np.uint8))

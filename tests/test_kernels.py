@@ -13,6 +13,7 @@ from torchbeast.agents.distributions import sample_with_log_prob
 from torchbeast.agents.tanh_layers import fast_tanh
 
 
+@pytest.mark.usefixtures("each_instruction_set")
 def test_tanh_agrees_with_torch():
     x = torch.cat([torch.linspace(-20, 20, 100_001), torch.tensor([math.inf, -math.inf, 1e-30])])
     ours, theirs = fast_tanh(x.requires_grad_()), x.double().tanh()

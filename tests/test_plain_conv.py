@@ -14,11 +14,11 @@ from torch.nn import functional
 import torchbeast
 from torchbeast.acting.native_actor import NativeActor
 from torchbeast.agents.networks import SmallConv
-from torchbeast.learning.compute import HAS_AVX512
+from torchbeast.learning.compute import HAS_WIDE_VECTORS
 from torchbeast.learning.sparse_conv import skipping_zeros
 from torchbeast.learning.wide_layers import on_onednn
 
-pytestmark = pytest.mark.skipif(not HAS_AVX512, reason="the kernels need AVX-512")
+pytestmark = pytest.mark.skipif(not HAS_WIDE_VECTORS, reason="the kernels need AVX2")
 
 PLANES, CHOICES = spaces.Box(0, 1, (10, 10, 4), bool), spaces.Discrete(5)
 

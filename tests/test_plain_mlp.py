@@ -14,9 +14,9 @@ import torchbeast
 from torchbeast import _core
 from torchbeast.acting.native_actor import NativeActor
 from torchbeast.agents.networks import Mlp
-from torchbeast.learning.compute import HAS_AVX512
+from torchbeast.learning.compute import HAS_WIDE_VECTORS
 
-pytestmark = pytest.mark.skipif(not HAS_AVX512, reason="the dense kernel needs AVX-512")
+pytestmark = pytest.mark.skipif(not HAS_WIDE_VECTORS, reason="the dense kernel needs AVX2")
 
 CHOICES = spaces.Discrete(5, start=-2)
 
@@ -93,6 +93,7 @@ def takes_one_pass(agent, rollout):
 
 @pytest.mark.parametrize("loss", ["impala", "appo"])
 @pytest.mark.parametrize("sizes", [[64], [128, 64, 192]])
+@pytest.mark.usefixtures("each_instruction_set")
 def test_the_gradient_is_that_of_the_plain_loss(make_learner, loss, sizes):
     settings = {"agent_kwargs": {"hidden_sizes": sizes}, "loss": loss, "normalize_returns": True}
     with make_learner(env_of((2, 5)), num_actors=23, batch_size=23, **settings) as learner:

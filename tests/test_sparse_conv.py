@@ -21,7 +21,7 @@ from torchbeast.learning.sparse_conv import skipping_zeros
 
 @pytest.fixture(autouse=True)
 def on_any_processor(monkeypatch):
-    monkeypatch.setattr(sparse_conv, "HAS_AVX512", True)
+    monkeypatch.setattr(sparse_conv, "HAS_WIDE_VECTORS", True)
     torch.manual_seed(0)
     with compute.threads(1):
         yield
@@ -63,6 +63,7 @@ def skips_zeros(y):
         ((1, 5, 1, 1), torch.float32, 1, 64, 1, 0),
     ],
 )
+@pytest.mark.usefixtures("each_instruction_set")
 def test_the_kernels(shape, dtype, density, filters, side, padding, activation, order):
     images = images_of(*shape, density=density, dtype=dtype).contiguous(memory_format=order)
     conv, divisor = nn.Conv2d(shape[1], filters, side, padding=padding), 1 + (dtype is torch.uint8)
@@ -79,6 +80,7 @@ def test_the_kernels(shape, dtype, density, filters, side, padding, activation, 
 
 
 @pytest.mark.parametrize("activation", [Activation.RELU, Activation.NORMALIZED_RELU])
+@pytest.mark.usefixtures("each_instruction_set")
 def test_a_nan_is_not_lost(activation):
     images = torch.zeros(2, 2, 4, 4)
     images[1, 0, 0, 0] = torch.nan

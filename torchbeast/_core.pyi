@@ -10,7 +10,9 @@ _Arrays = Sequence[NDArray[Any]]
 
 DENSE_WIDTH: int
 LANES: int
+WIDEST_INSTRUCTION_SET: InstructionSet
 
+def use_instruction_set(chosen: InstructionSet) -> None: ...
 def dense_tanh(*arrays: NDArray[Any]) -> NDArray[Any]: ...
 def dense_tanh_gradients(*arrays: NDArray[Any], needs_input: bool) -> _Arrays: ...
 def narrow_dense(*arrays: NDArray[Any]) -> NDArray[Any]: ...
@@ -73,6 +75,11 @@ class Notice:
     ending: Ending
     env_id: int
     had_progressed: bool
+
+class InstructionSet(Enum):
+    PORTABLE = 0
+    AVX2 = 1
+    AVX512 = 2
 
 class Activation(Enum):
     NONE = 0

@@ -16,7 +16,7 @@ from torchbeast.agents.inputs import FlatInput
 from torchbeast.agents.policy_head import MASK_KEY, PolicyHead
 from torchbeast.agents.tanh_layers import fits_dense_kernel, is_hooked
 from torchbeast.config import Config
-from torchbeast.learning.compute import HAS_AVX512, is_plain_cpu_float, suits_kernels
+from torchbeast.learning.compute import HAS_WIDE_VECTORS, is_plain_cpu_float, suits_kernels
 from torchbeast.learning.fused_loss import Floats, loss_gradients, with_known_gradients
 
 # Gives a policy the present weights, under a version.
@@ -100,7 +100,7 @@ class PlainMlp(NamedTuple):
 def has_plain_policy(network: Any) -> bool:
     """Whether a stock network samples one choice straight from its features."""
     return (
-        HAS_AVX512
+        HAS_WIDE_VECTORS
         and isinstance(network.action_space, spaces.Discrete)
         and MASK_KEY not in network.config.info_keys
         and network.core is None

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from torchbeast import _core
-from torchbeast.learning.compute import HAS_AVX512, suits_kernels
+from torchbeast.learning.compute import HAS_WIDE_VECTORS, suits_kernels
 
 # Up to here the weights stay in a core's own cache.
 _MAX_KERNEL_WEIGHTS = 2**14
@@ -15,7 +15,7 @@ _MAX_KERNEL_WEIGHTS = 2**14
 
 def tanh_layer(layer: nn.Module, x: Tensor) -> Tensor:
     """`layer(x).tanh()`, for `x` [..., inputs]."""
-    if not (HAS_AVX512 and suits_kernels(x) and _suits_dense_kernel(layer, x)):
+    if not (HAS_WIDE_VECTORS and suits_kernels(x) and _suits_dense_kernel(layer, x)):
         return fast_tanh(layer(x))
     arguments: Any = x, layer.weight, layer.bias
     return _DenseTanh.apply(*arguments) if torch.is_grad_enabled() else _dense_tanh(*arguments)

@@ -9,13 +9,16 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from torchbeast import _core
+
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_BYTES = 2**30
 # Past this, torch's threads make up for the cost of its calls.
 _MAX_KERNEL_ELEMENTS = 2**19
 
-HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+# Without them, the kernels' matrix products are slower than torch's.
+HAS_WIDE_VECTORS = _core.WIDEST_INSTRUCTION_SET != _core.InstructionSet.PORTABLE
 
 
 def suits_kernels(tensor: torch.Tensor) -> bool:

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from torchbeast import _core
 from torchbeast._core import Activation
-from torchbeast.learning.compute import HAS_AVX512, is_plain_cpu_float
+from torchbeast.learning.compute import HAS_WIDE_VECTORS, is_plain_cpu_float
 from torchbeast.learning.wide_layers import as_class
 
 # Past this share of inputs that are not zero, one thread of oneDNN is as fast.
@@ -42,7 +42,7 @@ class Conv2d(nn.Conv2d):
 
 def fits_conv_kernel(layer: Any) -> bool:
     return (
-        HAS_AVX512
+        HAS_WIDE_VECTORS
         and not torch.compiler.is_compiling()
         and type(layer) in (nn.Conv2d, Conv2d)
         and layer.stride == layer.dilation == (1, 1)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from torchbeast.learning.compute import HAS_AVX512, is_plain_cpu_float
+from torchbeast.learning.compute import is_plain_cpu_float
 
 _MIN_WEIGHTS = 2**15
 # oneDNN compiles a kernel for each new shape, which a few rows do not repay.
@@ -17,7 +17,8 @@ _MIN_ROWS = 8
 
 
 def is_onednn_faster() -> bool:
-    is_possible = HAS_AVX512 and torch.backends.mkldnn.is_available()
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    is_possible = has_avx512 and torch.backends.mkldnn.is_available()
     return is_possible and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
 
 

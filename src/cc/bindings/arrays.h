@@ -33,7 +33,7 @@ inline Floats aligned_floats(const Shape& shape) {
   Floats owner(static_cast<pybind11::ssize_t>(size + kLanes));
   void* start = owner.mutable_data();
   auto room = static_cast<size_t>(owner.nbytes());
-  std::align(sizeof(Vector), size * sizeof(float), start, room);
+  std::align(kLanes * sizeof(float), size * sizeof(float), start, room);
   return Floats(shape, static_cast<float*>(start), owner);
 }
 

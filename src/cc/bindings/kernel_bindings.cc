@@ -4,6 +4,7 @@
 
 #include "bindings/arrays.h"
 #include "bindings/bindings.h"
+#include "kernels/instruction_sets.h"
 #include "kernels/kernels.h"
 
 namespace py = pybind11;
@@ -51,9 +52,22 @@ py::tuple write_loss_gradients(const Floats& logits, const Floats& value,
   return py::make_tuple(terms.policy, terms.baseline, terms.entropy);
 }
 
+void use_instruction_set(InstructionSet chosen) {
+  if (chosen > widest_instruction_set()) {
+    throw py::value_error("this processor lacks that instruction set");
+  }
+  instruction_set_in_use = chosen;
+}
+
 }  // namespace
 
 void bind_kernels(py::module_& module) {
+  py::enum_<InstructionSet>(module, "InstructionSet")
+      .value("PORTABLE", InstructionSet::kPortable)
+      .value("AVX2", InstructionSet::kAvx2)
+      .value("AVX512", InstructionSet::kAvx512);
+  module.attr("WIDEST_INSTRUCTION_SET") = widest_instruction_set();
+  module.def("use_instruction_set", &use_instruction_set, py::arg("chosen"));
   // A result that was converted would be written to a copy.
   module.def("write_tanh", &write_tanh, py::arg("values"), py::arg("result").noconvert());
   module.def("draw", &draw, py::arg("logits"), py::arg("uniform"));

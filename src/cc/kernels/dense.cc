@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <cstring>
 
+#include "kernels/instruction_sets.h"
+
 namespace torchbeast {
 namespace {
 
 // Carries `gradient` [rows, width] back through tanh, and adds each row of that to `total`.
-WIDEST_VECTORS void undo_tanh(const float* result, const float* gradient, size_t rows, size_t width,
-                              float* __restrict before, float* __restrict total) {
+[[gnu::always_inline]] inline void undo_tanh(const float* result, const float* gradient,
+                                             size_t rows, size_t width, float* __restrict before,
+                                             float* __restrict total) {
   for (size_t start = 0; start < rows * width; start += width) {
     for (size_t column = 0; column < width; ++column) {
       const size_t at = start + column;
@@ -18,11 +21,14 @@ WIDEST_VECTORS void undo_tanh(const float* result, const float* gradient, size_t
   }
 }
 
-WIDEST_VECTORS void write_dots(const Dense& layer, const float* bias, float* result) {
+template <typename Lanes>
+[[gnu::always_inline]] inline void write_dots(const Dense& layer, const float* bias,
+                                              float* result) {
+  using Vector = typename Lanes::Vector;
   for (size_t row = 0; row < layer.rows; ++row) {
     for (size_t output = 0; output < layer.outputs; ++output) {
       Vector sum{};
-      for (size_t at = 0; at < layer.inputs; at += kLanes) {
+      for (size_t at = 0; at < layer.inputs; at += Lanes::kCount) {
         Vector left{};
         Vector right{};
         std::memcpy(&left, layer.input + (row * layer.inputs) + at, sizeof(left));
@@ -65,7 +71,7 @@ void dense_tanh(const Dense& layer, const float* bias, float* result) {
 }
 
 void narrow_dense(const Dense& layer, const float* bias, float* result) {
-  write_dots(layer, bias, result);
+  vectorized([=](auto lanes) { write_dots<decltype(lanes)>(layer, bias, result); });
 }
 
 void dense_tanh_gradients(const Dense& layer, const float* result, const float* gradient,
@@ -76,8 +82,10 @@ void dense_tanh_gradients(const Dense& layer, const float* result, const float* 
   std::fill_n(out.bias, outputs, 0.0F);
   for (size_t top = 0; top < rows; top += kBlock) {
     const size_t count = std::min(kBlock, rows - top);
-    undo_tanh(result + (top * outputs), gradient + (top * outputs), count, outputs, before.data(),
-              out.bias);
+    vectorized([&, width = outputs](auto /*lanes*/) {
+      undo_tanh(result + (top * width), gradient + (top * width), count, width, before.data(),
+                out.bias);
+    });
     add_product({inputs, count, outputs, input + (top * inputs), 1, inputs, before.data(),
                  by_input.data()});
     if (out.input == nullptr) continue;

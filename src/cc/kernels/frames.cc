@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "kernels/vectors.h"
+#include "kernels/instruction_sets.h"
 
 namespace torchbeast {
 namespace {
@@ -18,8 +18,9 @@ constexpr size_t kUsualStack = 4;
   }
 }
 
-WIDEST_VECTORS void convert(const uint8_t* planes, size_t channels, size_t pixels, float divisor,
-                            uint8_t* __restrict bytes, float* __restrict result) {
+[[gnu::always_inline]] inline void convert(const uint8_t* planes, size_t channels, size_t pixels,
+                                           float divisor, uint8_t* __restrict bytes,
+                                           float* __restrict result) {
   // Only with a constant count of channels is the loop vectorised.
   if (channels == kUsualStack) {
     interleave(planes, kUsualStack, pixels, bytes);
@@ -37,7 +38,9 @@ void interleave_planes(const uint8_t* planes, size_t images, size_t channels, si
                        float divisor, float* result) {
   std::vector<uint8_t> bytes(channels * pixels);
   for (size_t start = 0; start < images * bytes.size(); start += bytes.size()) {
-    convert(planes + start, channels, pixels, divisor, bytes.data(), result + start);
+    vectorized([&](auto /*lanes*/) {
+      convert(planes + start, channels, pixels, divisor, bytes.data(), result + start);
+    });
   }
 }
 

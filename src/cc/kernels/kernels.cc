@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "kernels/vectors.h"
+#include "kernels/instruction_sets.h"
 
 namespace torchbeast {
 namespace {
@@ -17,17 +17,17 @@ constexpr float kImpossible = -1e30F;
 constexpr float kMaxLogRatio = 3;
 
 // For |x| < 80, in arithmetic that a compiler can vectorise: 2^n times a Taylor series.
-inline float small_exp(float x) {
+[[gnu::always_inline]] inline float small_exp(float x) {
   constexpr float kLog2E = 1.44269504F;
   constexpr float kLn2 = 0.69314718F;
   // Adding 1.5 * 2^23 rounds to a whole number, and leaves it in the lowest bits.
   constexpr float kRounder = 12582912.0F;
   const float shifted = (x * kLog2E) + kRounder;
   const float rest = x - ((shifted - kRounder) * kLn2);
-  float series = 1.0F / 720;
-  for (const float coefficient : {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
-    series = (series * rest) + coefficient;
-  }
+  // Not a loop, which might be left rolled, and then the caller's would not be vectorised.
+  const float tail = (((rest * (1.0F / 720)) + (1.0F / 120)) * rest) + (1.0F / 24);
+  const float middle = (((tail * rest) + (1.0F / 6)) * rest) + 0.5F;
+  const float series = (((middle * rest) + 1) * rest) + 1;
   uint32_t bits = 0;
   std::memcpy(&bits, &shifted, sizeof(bits));
   bits = (bits + 127) << 23U;
@@ -90,11 +90,13 @@ float write_policy_gradient(const Softmax& policy, const LossInputs& in, size_t 
 
 }  // namespace
 
-WIDEST_VECTORS void tanh_of(const float* values, float* result, size_t count) {
-  for (size_t index = 0; index < count; ++index) {
-    const float doubled = std::min(std::max(2 * values[index], -30.0F), 30.0F);
-    result[index] = 1 - (2 / (small_exp(doubled) + 1));
-  }
+void tanh_of(const float* values, float* result, size_t count) {
+  vectorized([=](auto /*lanes*/) {
+    for (size_t index = 0; index < count; ++index) {
+      const float doubled = std::min(std::max(2 * values[index], -30.0F), 30.0F);
+      result[index] = 1 - (2 / (small_exp(doubled) + 1));
+    }
+  });
 }
 
 void draw_choices(const float* logits, const float* uniform, size_t rows, size_t choices,

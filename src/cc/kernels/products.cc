@@ -4,13 +4,10 @@
 #include <array>
 #include <cstring>
 
-#include "kernels/vectors.h"
+#include "kernels/instruction_sets.h"
 
 namespace torchbeast {
 namespace {
-
-constexpr size_t kVectors = kDenseWidth / kLanes;
-constexpr size_t kTileRows = 4;
 
 // What a product is added to. Null is zero.
 struct Initial {
@@ -19,22 +16,25 @@ struct Initial {
 };
 
 // The whole tile stays in registers.
-template <size_t Rows>
+template <typename Lanes, size_t Rows, size_t Vectors>
 [[gnu::always_inline]] inline void add_tile(const Product& in, Initial initial, size_t top,
                                             size_t start) {
-  std::array<std::array<Vector, kVectors>, Rows> tile{};
+  using Vector = typename Lanes::Vector;
+  std::array<std::array<Vector, Vectors>, Rows> tile{};
   for (size_t at = 0; at < in.depth; ++at) {
-    for (size_t part = 0; part < kVectors; ++part) {
-      Vector right{};
-      std::memcpy(&right, in.right + (at * in.width) + start + (part * kLanes), sizeof(right));
-      for (size_t row = 0; row < Rows; ++row) {
-        tile[row][part] += right * in.left[((top + row) * in.row_stride) + (at * in.depth_stride)];
-      }
+    std::array<Vector, Vectors> right{};
+    for (size_t part = 0; part < Vectors; ++part) {
+      const size_t column = start + (part * Lanes::kCount);
+      std::memcpy(&right[part], in.right + (at * in.width) + column, sizeof(Vector));
+    }
+    for (size_t row = 0; row < Rows; ++row) {
+      const float left = in.left[((top + row) * in.row_stride) + (at * in.depth_stride)];
+      for (size_t part = 0; part < Vectors; ++part) tile[row][part] += right[part] * left;
     }
   }
   for (size_t row = 0; row < Rows; ++row) {
-    for (size_t part = 0; part < kVectors; ++part) {
-      const size_t column = start + (part * kLanes);
+    for (size_t part = 0; part < Vectors; ++part) {
+      const size_t column = start + (part * Lanes::kCount);
       Vector sum{};
       if (initial.rows != nullptr) {
         std::memcpy(&sum, initial.rows + ((top + row) * initial.stride) + column, sizeof(sum));
@@ -45,13 +45,33 @@ template <size_t Rows>
   }
 }
 
-WIDEST_VECTORS void multiply(const Product in, Initial initial) {
-  for (size_t start = 0; start < in.width; start += kDenseWidth) {
-    size_t top = 0;
-    for (; top + kTileRows <= in.rows; top += kTileRows)
-      add_tile<kTileRows>(in, initial, top, start);
-    for (; top < in.rows; ++top) add_tile<1>(in, initial, top, start);
+// Fills kDenseWidth columns, from `top` down as far as whole tiles reach. Returns that row.
+template <typename Lanes, size_t Rows, size_t Vectors>
+[[gnu::always_inline]] inline size_t add_tiles(const Product& in, Initial initial, size_t top,
+                                               size_t start) {
+  static_assert(kDenseWidth % (Vectors * Lanes::kCount) == 0);
+  for (; top + Rows <= in.rows; top += Rows) {
+    for (size_t column = 0; column < kDenseWidth; column += Vectors * Lanes::kCount) {
+      add_tile<Lanes, Rows, Vectors>(in, initial, top, start + column);
+    }
   }
+  return top;
+}
+
+void multiply(const Product& product, Initial initial) {
+  vectorized([in = product, initial](auto lanes) {
+    using Lanes = decltype(lanes);
+    for (size_t start = 0; start < in.width; start += kDenseWidth) {
+      size_t top = 0;
+      if constexpr (Lanes::kCount == EightLanes::kCount) {  // AVX2 has 16 registers, not 32.
+        top = add_tiles<Lanes, 6, 2>(in, initial, top, start);
+        top = add_tiles<Lanes, 4, 2>(in, initial, top, start);
+      } else {
+        top = add_tiles<Lanes, 4, 4>(in, initial, top, start);
+      }
+      add_tiles<Lanes, 1, 4>(in, initial, top, start);
+    }
+  });
 }
 
 }  // namespace

@@ -1,11 +1,11 @@
-// Matrix products whose tiles are sized for AVX-512. Elsewhere they are right, but slow.
+// Matrix products, in tiles that fill the registers of AVX2 or AVX-512.
 #pragma once
 
 #include <cstddef>
 
 namespace torchbeast {
 
-// The width of a tile.
+// The width of the widest tile.
 constexpr size_t kDenseWidth = 64;
 // With this many rows and this much depth, a product's `right` stays in the first cache.
 constexpr size_t kBlock = 64;

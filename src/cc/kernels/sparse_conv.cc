@@ -5,6 +5,7 @@
 #include <limits>
 #include <stdexcept>
 
+#include "kernels/instruction_sets.h"
 #include "kernels/products.h"
 
 namespace torchbeast {
@@ -23,9 +24,11 @@ size_t count_weights(const ConvOptions& options) {
 }
 
 // target += factor * source, for a `count` that is a multiple of kLanes.
+template <typename Lanes>
 [[gnu::always_inline]] inline void add_scaled(const float* source, float factor, size_t count,
                                               float* target) {
-  for (size_t at = 0; at < count; at += kLanes) {
+  using Vector = typename Lanes::Vector;
+  for (size_t at = 0; at < count; at += Lanes::kCount) {
     Vector term{};
     Vector sum{};
     std::memcpy(&term, source + at, sizeof(term));
@@ -86,7 +89,7 @@ struct SparseConv::Pass {
   }
 
   // Adds each input's kernel to the canvas or, going back, the canvas under it to its kernel.
-  template <bool IsBack>
+  template <typename Lanes, bool IsBack>
   [[gnu::always_inline]] void add_each(size_t side, size_t filters, const float* from, float* to) {
     const size_t kernel_width = side * filters;
     const size_t canvas_stride = stride;
@@ -96,42 +99,46 @@ struct SparseConv::Pass {
       for (size_t row = 0; row < side; ++row) {
         const size_t in_kernels = place.in_kernels + (row * kernel_width);
         const size_t on_canvas = place.on_canvas + (row * canvas_stride);
-        add_scaled(from + (IsBack ? on_canvas : in_kernels), value, kernel_width,
-                   to + (IsBack ? in_kernels : on_canvas));
+        add_scaled<Lanes>(from + (IsBack ? on_canvas : in_kernels), value, kernel_width,
+                          to + (IsBack ? in_kernels : on_canvas));
       }
     }
   }
 
-  template <bool IsBack>
+  template <typename Lanes, bool IsBack>
   [[gnu::always_inline]] void add_all(const float* from, float* to) {
     // The smallest usual kernel would spend half its time on loops that were not unrolled.
     if (options.side == 3 && options.filters == kLanes) {
-      add_each<IsBack>(3, kLanes, from, to);
+      add_each<Lanes, IsBack>(3, kLanes, from, to);
     } else {
-      add_each<IsBack>(options.side, options.filters, from, to);
+      add_each<Lanes, IsBack>(options.side, options.filters, from, to);
     }
   }
 
   // Writes the maps as they are before the activation.
-  WIDEST_VECTORS void convolve(float* maps) {
-    const size_t width = conv.biases_.size();
+  void convolve(float* maps) {
     std::fill(canvas.begin(), canvas.end(), 0.0F);
-    add_all<false>(conv.kernels_.data(), canvas.data());
-    for (size_t row = 0; row < options.map_height(); ++row) {
-      const float* sums = row_of_maps(row);
-      for (size_t at = 0; at < width; ++at) maps[(row * width) + at] = sums[at] + conv.biases_[at];
-    }
+    vectorized([this, maps, width = conv.biases_.size()](auto lanes) {
+      this->add_all<decltype(lanes), false>(conv.kernels_.data(), canvas.data());
+      for (size_t row = 0; row < options.map_height(); ++row) {
+        const float* sums = row_of_maps(row);
+        for (size_t at = 0; at < width; ++at)
+          maps[(row * width) + at] = sums[at] + conv.biases_[at];
+      }
+    });
   }
 
   // From the `gradient` of what `convolve` wrote.
-  WIDEST_VECTORS void add_gradients(const float* gradient, float* of_kernels, float* of_biases) {
-    const size_t width = conv.biases_.size();
+  void add_gradients(const float* gradient, float* of_kernels, float* of_biases) {
     std::fill(canvas.begin(), canvas.end(), 0.0F);
-    for (size_t row = 0; row < options.map_height(); ++row) {
-      std::copy_n(gradient + (row * width), width, row_of_maps(row));
-      add_scaled(gradient + (row * width), 1, width, of_biases);
-    }
-    add_all<true>(canvas.data(), of_kernels);
+    vectorized([=, width = conv.biases_.size()](auto lanes) {
+      using Lanes = decltype(lanes);
+      for (size_t row = 0; row < options.map_height(); ++row) {
+        std::copy_n(gradient + (row * width), width, row_of_maps(row));
+        add_scaled<Lanes>(gradient + (row * width), 1, width, of_biases);
+      }
+      this->add_all<Lanes, true>(canvas.data(), of_kernels);
+    });
   }
 
   const SparseConv& conv;

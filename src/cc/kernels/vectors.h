@@ -1,40 +1,46 @@
 #pragma once
 
 #include <array>
-#include <cstddef>  // Defines __GLIBC__.
+#include <cstddef>
 #include <cstring>
 #include <new>
 #include <vector>
 
-// One build runs on any processor, with the widest vectors that it has.
-#if defined(__x86_64__) && defined(__GLIBC__)
-#define WIDEST_VECTORS __attribute__((target_clones("avx512f", "avx2", "default")))
-#else
-#define WIDEST_VECTORS
-#endif
-
 namespace torchbeast {
 
-using Vector = float __attribute__((vector_size(64)));
-constexpr size_t kLanes = sizeof(Vector) / sizeof(float);
+// A tag for each size of vector. Kernels are templates over them: see instruction_sets.h.
+struct SixteenLanes {
+  using Vector = float __attribute__((vector_size(64)));
+  static constexpr size_t kCount = 16;
+};
+
+struct EightLanes {
+  using Vector = float __attribute__((vector_size(32)));
+  static constexpr size_t kCount = 8;
+};
+
+// A multiple of this fills vectors of either size.
+constexpr size_t kLanes = SixteenLanes::kCount;
 
 // In halves, because a loop over the lanes would add them one by one.
-[[gnu::always_inline]] inline float sum_of(const Vector& lanes) {
-  using Half = float __attribute__((vector_size(32)));
-  using Quarter = float __attribute__((vector_size(16)));
+[[gnu::always_inline]] inline float sum_of(const EightLanes::Vector& lanes) {
+  using Half = float __attribute__((vector_size(16)));
   std::array<Half, 2> halves{};
   std::memcpy(halves.data(), &lanes, sizeof(lanes));
-  const Half half = halves[0] + halves[1];
-  std::array<Quarter, 2> quarters{};
-  std::memcpy(quarters.data(), &half, sizeof(half));
-  const Quarter last = quarters[0] + quarters[1];
+  const Half last = halves[0] + halves[1];
   return (last[0] + last[2]) + (last[1] + last[3]);
+}
+
+[[gnu::always_inline]] inline float sum_of(const SixteenLanes::Vector& lanes) {
+  std::array<EightLanes::Vector, 2> halves{};
+  std::memcpy(halves.data(), &lanes, sizeof(lanes));
+  return sum_of(halves[0] + halves[1]);
 }
 
 template <typename T>
 struct VectorAllocator {
   using value_type = T;
-  static constexpr std::align_val_t kAlignment{sizeof(Vector)};
+  static constexpr std::align_val_t kAlignment{kLanes * sizeof(float)};
 
   T* allocate(size_t count) { return static_cast<T*>(operator new(count * sizeof(T), kAlignment)); }
   void deallocate(T* values, size_t /*count*/) { operator delete(values, kAlignment); }
