@@ -15,7 +15,7 @@ from torchbeast.learning.compute import HAS_WIDE_VECTORS, is_plain_cpu_float
 from torchbeast.learning.wide_layers import as_class
 
 # Past this share of inputs that are not zero, one thread of oneDNN is as fast.
-_MAX_DENSITY = 0.25
+_MAX_DENSITY = 1 / 4 if _core.WIDEST_INSTRUCTION_SET == _core.InstructionSet.AVX512 else 1 / 6
 _SAMPLED_IMAGES = 4
 _KERNEL_DTYPES = torch.bool, torch.uint8, torch.float32
 
