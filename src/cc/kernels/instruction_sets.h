@@ -11,7 +11,7 @@ namespace torchbeast {
 // Each includes those before it. kPortable is right anywhere, but its products are slow.
 enum class InstructionSet : uint8_t { kPortable, kAvx2, kAvx512 };
 
-inline InstructionSet widest_instruction_set() {
+inline InstructionSet widest_instruction_set() noexcept {
 #ifdef __x86_64__
   __builtin_cpu_init();
   if (__builtin_cpu_supports("avx512f")) return InstructionSet::kAvx512;
