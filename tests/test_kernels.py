@@ -9,8 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torchbeast
+from torchbeast import _core
 from torchbeast.agents.distributions import sample_with_log_prob
 from torchbeast.agents.tanh_layers import fast_tanh
+from torchbeast.learning.compute import HAS_WIDE_VECTORS
 
 
 @pytest.mark.usefixtures("each_instruction_set")
@@ -97,3 +99,20 @@ def test_the_fused_loss_has_the_plain_terms_and_gradients(
     )
     assert "KnownGradients" in fused[0].grad_fn.name()
     torch.testing.assert_close(fused, plain, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.skipif(not HAS_WIDE_VECTORS, reason="no AVX2")
+def test_another_instruction_set_sums_in_another_order(request):
+    request.addfinalizer(lambda: _core.use_instruction_set(_core.WIDEST_INSTRUCTION_SET))
+    torch.manual_seed(0)
+    arrays, sums = [torch.randn(shape).numpy() for shape in ((50, 64), (3, 64), (3,))], []
+    for chosen in (_core.InstructionSet.PORTABLE, _core.InstructionSet.AVX2):
+        _core.use_instruction_set(chosen)
+        sums.append(_core.narrow_dense(*arrays))
+    assert 0 < abs(sums[0] - sums[1]).max() < 1e-4
+
+
+@pytest.mark.skipif(_core.WIDEST_INSTRUCTION_SET.name == "AVX512", reason="it has them all")
+def test_an_absent_instruction_set_is_refused():
+    with pytest.raises(ValueError, match="lacks"):
+        _core.use_instruction_set(_core.InstructionSet.AVX512)
