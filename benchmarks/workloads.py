@@ -7,6 +7,7 @@ from typing import Any
 @dataclass(frozen=True)
 class Workload:
     env: str
+    preset: str
     is_vector_env: bool
     network: str
     unroll_length: int
@@ -23,6 +24,7 @@ class Workload:
         """Only the workload: the numbers of envs, servers and threads are left to the defaults."""
         return {
             "env": self.env,
+            "preset": self.preset,
             "vector_env": "auto" if self.is_vector_env else "off",
             "network": self.network,
             "unroll_length": self.unroll_length,
@@ -35,10 +37,12 @@ class Workload:
 
 
 WORKLOADS = {
-    "vector": Workload("CartPole-v1", True, "mlp", 32, 2048, 256, ceiling_group_size=512),
-    "scalar": Workload("CartPole-v1", False, "mlp", 32, 2048, 256),
-    "minatar": Workload("MinAtar/Breakout-v0", False, "conv", 32, 1024, 256),
-    "pong": Workload("ALE/Pong-v5", True, "nature", 20, 640, 32, ceiling_group_size=32),
+    "vector": Workload(
+        "CartPole-v1", "classic", True, "mlp", 32, 2048, 256, ceiling_group_size=512
+    ),
+    "scalar": Workload("CartPole-v1", "classic", False, "mlp", 32, 2048, 256),
+    "minatar": Workload("MinAtar/Breakout-v0", "minatar", False, "conv", 32, 1024, 256),
+    "pong": Workload("ALE/Pong-v5", "atari", True, "nature", 20, 640, 32, ceiling_group_size=32),
 }
 
 # `solve` ends when the last so many episodes average this.
