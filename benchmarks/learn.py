@@ -1,11 +1,11 @@
-"""Trains each env from its preset. Stop it at any time: it goes on where it was."""
+"""Trains on each task with no flags. Stop it at any time: it goes on where it was."""
 
 import argparse
-import csv
 import json
 import math
 import os
 import queue
+import re
 import subprocess
 import sys
 import tempfile
@@ -13,28 +13,34 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
-from benchmarks.learning_report import TASKS, Task, result_path, write_report
+import numpy as np
 
-_CURVE_POINTS = 50
+from benchmarks.learning_report import SEEDS, TASKS, Task, result_path, write_report
+from benchmarks.processes import ROOT
+from torchbeast.trained.comparison import first_reaching
+from torchbeast.trained.series import read_rows
+
+_CURVE_POINTS = 40
+_GREEDY_EPISODES = 16
 _DEADLINE_SECONDS = 6 * 3600
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/learn", description=__doc__)
-    parser.add_argument("envs", nargs="*", help=f"of {', '.join(task.env for task in TASKS)} [all]")
+    names = [task.name for task in TASKS]
+    parser.add_argument("tasks", nargs="*", help=f"of {', '.join(names)} [all]")
     parser.add_argument("--docs", type=Path, default=Path("docs"), help="where results go [docs]")
     savedir = Path(tempfile.gettempdir(), f"torchbeast-learn-{os.getuid()}")
     parser.add_argument("--savedir", type=Path, default=savedir, help=f"of the runs [{savedir}]")
     flags = parser.parse_args()
-    if unknown := set(flags.envs) - {task.env for task in TASKS}:
+    if unknown := set(flags.tasks) - set(names):
         parser.error(f"there is no task {min(unknown)}; see --help")
 
     missing = [
         (task, seed)
+        for seed in SEEDS
         for task in TASKS
-        for seed in task.seeds
-        if task.env in (flags.envs or [task.env])
-        and not result_path(flags.docs, task, seed).exists()
+        if task.name in (flags.tasks or names) and not result_path(flags.docs, task, seed).exists()
     ]
     # One core a run, so that a result does not depend on the size of the machine.
     free_cores: queue.Queue[int] = queue.Queue(len(cores := os.sched_getaffinity(0)))
@@ -56,34 +62,49 @@ def main() -> None:
             path = result_path(flags.docs, task, seed)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(result) + "\n")
-            print(f"{task.env}, seed {seed}: {result['final_return']}", flush=True)
+            print(f"{task.name}, seed {seed}: {result['final_return']}", flush=True)
     finally:
         threads.shutdown(cancel_futures=True)
         write_report(flags.docs)
 
 
 def train(task: Task, seed: int, savedir: Path, core: int) -> dict[str, Any]:
-    xpid = result_path(savedir, task, seed).stem
-    flags = ["--env", task.env, "--total_steps", str(task.steps), "--seed", str(seed)]
-    where = ["--savedir", str(savedir), "--xpid", xpid, "--checkpoint_interval", "60"]
-    command = ["taskset", "-c", str(core), sys.executable, "-m", "torchbeast.polybeast"]
-    subprocess.run([*command, *flags, *where], check=True, timeout=_DEADLINE_SECONDS)
+    run_dir = savedir.absolute() / result_path(savedir, task, seed).stem
+    flags = ["--env", f"benchmarks.learning_envs:{task.factory or task.name}", *task.flags]
+    flags += ["--total_steps", str(task.steps), "--seed", str(seed)]
+    where = [
+        "--savedir",
+        str(run_dir.parent),
+        "--xpid",
+        run_dir.name,
+        "--checkpoint_interval",
+        "60",
+    ]
+    _run_on(core, "torchbeast.polybeast", *flags, *where)
 
-    with (savedir / xpid / "logs.csv").open(newline="") as file:
-        rows = [row for row in csv.DictReader(file) if row["total_episodes"] != "0"]
-    if not rows or int(rows[-1]["step"]) < task.steps:
-        raise SystemExit(f"{xpid} was stopped before its end. Run this again to resume it.")
-    marks = (
-        math.ceil(len(rows) * point / _CURVE_POINTS) - 1 for point in range(1, _CURVE_POINTS + 1)
-    )
-    curve = [(int(rows[at]["step"]), round(float(rows[at]["mean_return_100"]), 1)) for at in marks]
-    settings = json.loads((savedir / xpid / "meta.json").read_text())["args"]
-    return {
+    rows = read_rows(run_dir / "logs.csv", "mean_return_100")
+    if rows.step[-1] < task.steps:
+        raise SystemExit(f"{run_dir.name} was stopped before its end. Run this again to resume it.")
+    marks = np.searchsorted(rows.step, np.linspace(0, rows.step[-1], _CURVE_POINTS))
+    curve = [(int(rows.step[at]), float(f"{rows.value[at]:.5g}")) for at in marks]
+    steps, _ = first_reaching(task.target, "mean_return_100", rows)
+    result = {
         "command": " ".join(["polybeast", *flags]),
-        "preset": settings["preset"],
         "final_return": curve[-1][1],
-        "curve": curve,
+        "steps_to_target": int(steps) if math.isfinite(steps) else None,
+        "seconds": round(rows.seconds[-1], 1),
+        "warnings": re.findall(r"\[WARNING.*?\] (.*)", (run_dir / "out.log").read_text()),
     }
+    if task.has_greedy_score:
+        exam = ["--greedy", "--json", "--episodes", str(_GREEDY_EPISODES)]
+        score = json.loads(_run_on(core, "torchbeast", "eval", str(run_dir), *exam))
+        result["greedy_return"] = round(score["mean_return"], 1)
+    return result | {"curve": curve}
+
+
+def _run_on(core: int, *module_and_flags: str) -> bytes:
+    command = ["taskset", "-c", str(core), sys.executable, "-m", *module_and_flags]
+    return subprocess.check_output(command, cwd=ROOT, timeout=_DEADLINE_SECONDS)
 
 
 if __name__ == "__main__":

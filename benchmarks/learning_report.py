@@ -1,76 +1,148 @@
-"""The tasks of scripts/learn, and the table and the picture that the docs show of them."""
+"""The tasks of scripts/learn, and the tables and the picture that the docs show of them."""
 
 import json
+import math
 import re
 import statistics
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
+SEEDS = (1, 2, 3)
+
 
 class Task(NamedTuple):
-    env: str
+    name: str  # Of its result files.
+    title: str
     steps: int
-    seeds: tuple[int, ...]
     target: float
+    source: str = ""  # Of the target.
+    flags: tuple[str, ...] = ()
+    factory: str = ""  # In learning_envs.py. By default, `name`.
+    has_greedy_score: bool = False
 
 
-TASKS = [
-    Task("MinAtar/SpaceInvaders-v0", 5_000_000, (1, 2, 3), 185),
-    Task("MinAtar/Breakout-v0", 5_000_000, (1, 2, 3), 17.5),
-    Task("HalfCheetah-v5", 3_000_000, (1,), 2000),
-    Task("Pendulum-v1", 2_000_000, (1, 2, 3), -250),
-    Task("Acrobot-v1", 1_000_000, (1, 2, 3), -100),
-]
+def _mujoco(name: str, title: str, target: float, published: int) -> Task:
+    return Task(name, title, 1_000_000, target, f"Tianshou: {published:,}", has_greedy_score=True)
 
-_TABLE = re.compile(r"(?<=<!-- scripts/learn writes this table -->\n)(\|.*\n)*")
+
+def _minatar(name: str, title: str, target: float, source: str = "MinAtar's authors") -> Task:
+    return Task(name, f"MinAtar {title}", 5_000_000, target, source)
+
+
+def _cartpole_with(name: str, title: str, steps: int, *flags: str) -> Task:
+    return Task(name, title, steps, 475, flags=flags, factory="cartpole")
+
+
+TABLES = {
+    "tuned": [
+        Task("cartpole", "CartPole", 300_000, 490, "475 counts as solved"),
+        Task("taxi", "Taxi", 500_000, 7.5, "the best policy: about 8"),
+        Task("lander", "LunarLander", 1_000_000, 245, "SB3 zoo: 242"),
+        Task("door_key", "MiniGrid DoorKey-5x5", 200_000, 0.95, "SB3 zoo: 0.964 at 100k"),
+        Task(
+            *("repeat_previous", "POPGym RepeatPreviousEasy, `--use_lstm`", 1_000_000, 0.99),
+            *("POPGym's GRU: 0.993", ("--use_lstm",)),
+        ),
+        Task("pendulum", "Pendulum", 500_000, -170, "preset `continuous`: -152 at 2M"),
+        _mujoco("hopper", "Hopper", 2600, 2609),
+        _mujoco("cheetah", "HalfCheetah", 5800, 5784),
+        _mujoco("ant", "Ant", 3300, 3258),
+        _minatar("breakout", "Breakout", 35, "twice MinAtar's authors'"),
+        _minatar("space_invaders", "SpaceInvaders", 290, "preset `minatar`: 293"),
+        _minatar("freeway", "Freeway", 50),
+        _minatar("seaquest", "Seaquest", 20),
+    ],
+    "held out": [
+        Task("acrobot", "Acrobot", 300_000, -85, "SB3 zoo: -73.5 at 1M"),
+        _mujoco("walker", "Walker2d", 3600, 3589),
+        _minatar("asterix", "Asterix", 20),
+    ],
+    "changed": [
+        _cartpole_with("unchanged", "nothing", 300_000),
+        Task("large_rewards", "rewards times 1,000", 300_000, 475_000),
+        Task("small_rewards", "rewards times 0.001", 300_000, 0.475),
+        Task("odd_observations", "observations in units from 1e-6 to 1e5", 300_000, 475),
+        _cartpole_with(
+            "tiny", "the README's network", 1_000_000, "--agent", "benchmarks.tiny_agent:Tiny"
+        ),
+        _cartpole_with("lstm", "`--use_lstm`", 300_000, "--use_lstm"),
+        _cartpole_with("few_envs", "`--num_actors 6`", 300_000, "--num_actors", "6"),
+        _cartpole_with("many_envs", "`--num_actors 640`", 1_000_000, "--num_actors", "640"),
+        _cartpole_with("two_learners", "`--num_learners 2`", 300_000, "--num_learners", "2"),
+        _cartpole_with("short", "a short run", 100_000),
+    ],
+}
+TASKS = [task for tasks in TABLES.values() for task in tasks]
+
+Results = Mapping[Task, Sequence[Any]]
 
 
 def result_path(docs: Path, task: Task, seed: int) -> Path:
-    return docs / "learning" / f"{task.env.replace('/', '-')}-seed{seed}.json"
+    return docs / "learning" / f"{task.name}-seed{seed}.json"
 
 
 def write_report(docs: Path) -> None:
-    results = {
-        task: {
-            seed: json.loads(path.read_text())
-            for seed in task.seeds
-            if (path := result_path(docs, task, seed)).exists()
-        }
-        for task in TASKS
-    }
-    if results := {task: by_seed for task, by_seed in results.items() if by_seed}:
-        _draw(results).savefig(docs / "learning" / "curves.png", dpi=80)
-        page = docs / "learning.md"
-        page.write_text(_TABLE.sub(_table(results), page.read_text()))
+    def results_of(task: Task) -> list[Any]:
+        paths = (result_path(docs, task, seed) for seed in SEEDS)
+        return [json.loads(path.read_text()) for path in paths if path.exists()]
 
-
-def _table(results: dict[Task, dict[int, Any]]) -> str:
-    lines = [
-        "Env | Preset | Steps | Return, by seed | Mean | Target | Met",
-        " | ".join(["---"] * 7),
-    ]
-    for task, by_seed in results.items():
-        mean = statistics.fmean(result["final_return"] for result in by_seed.values())
-        each = "; ".join(f"{seed}: {result['final_return']:,}" for seed, result in by_seed.items())
-        preset, is_met = next(iter(by_seed.values()))["preset"], mean >= task.target
-        lines.append(
-            f"`{task.env}` | `{preset}` | {task.steps / 1e6:g}M | {each} | {mean:,.1f} | "
-            f"{task.target:,} | {'yes' if is_met else 'no'}"
+    results = {task: results_of(task) for task in TASKS}
+    if scored := {task: runs for task, runs in results.items() if runs and task.source}:
+        _draw(scored).savefig(docs / "learning" / "curves.png", dpi=70)
+    text = (page := docs / "learning.md").read_text()
+    for name, tasks in TABLES.items():
+        table = _as_markdown([_row(task, results[task]) for task in tasks])
+        text = re.sub(
+            rf"(?<=<!-- scripts/learn writes the table {name} -->\n)(\|.*\n)*", table, text
         )
-    return "".join(f"| {line} |\n" for line in lines)
+    page.write_text(text)
 
 
-def _draw(results: dict[Task, dict[int, Any]]) -> Figure:
-    figure = Figure((2.6 * len(results), 2.6), layout="constrained")
-    panels = figure.subplots(1, len(results), squeeze=False)[0]
-    for axes, (task, by_seed) in zip(panels, results.items(), strict=True):
-        for result in by_seed.values():
-            steps, returns = zip(*result["curve"], strict=True)
+def _row(task: Task, runs: Sequence[Any]) -> dict[str, str]:
+    cells = {"Task" if task.source else "Change": task.title, "Steps": _count(task.steps)}
+    if task.source:
+        cells |= {"Target": _score(task.target), "Its source": task.source}
+    if not runs:
+        return cells | {"Return": "not run"}
+    returns = [run["final_return"] for run in runs]
+    cells["Return"] = _score(mean := statistics.fmean(returns))
+    if task.has_greedy_score:
+        cells["Return"] += f" (greedy {_score(statistics.fmean(r['greedy_return'] for r in runs))})"
+    cells["By seed"] = "; ".join(map(_score, returns))
+    cells["Met"] = ("yes" if mean >= task.target else "**no**") if len(runs) == len(SEEDS) else "?"
+    if not task.source:
+        steps = statistics.median(run["steps_to_target"] or math.inf for run in runs)
+        cells["Solved after"] = _count(steps) if math.isfinite(steps) else "never"
+    return cells | {"Seconds": f"{statistics.median(run['seconds'] for run in runs):.0f}"}
+
+
+def _as_markdown(rows: Sequence[dict[str, str]]) -> str:
+    titles = list(max(rows, key=len))
+    lines = [titles, ["---"] * len(titles), *([row.get(t, "") for t in titles] for row in rows)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def _score(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def _count(steps: float) -> str:
+    return f"{steps / 1e6:.3g}M" if steps >= 1e6 else f"{steps / 1e3:.0f}k"
+
+
+def _draw(results: Results) -> Figure:
+    down = math.ceil(len(results) / 4)
+    figure = Figure((13, 2.6 * down), layout="constrained")
+    for place, (task, runs) in enumerate(results.items(), 1):
+        axes = figure.add_subplot(down, 4, place)
+        for run in runs:
+            steps, returns = zip(*run["curve"], strict=True)
             axes.plot([step / 1e6 for step in steps], returns, linewidth=1)
         axes.axhline(task.target, color="grey", linestyle="--", linewidth=1)
-        axes.set_title(task.env, fontsize=10)
-        axes.set_xlabel("million steps")
-    panels[0].set_ylabel("mean of the last 100 returns")
+        axes.set_title(task.title.partition(",")[0], fontsize=10)
+    figure.supxlabel("million steps")
+    figure.supylabel("mean of the last 100 returns")
     return figure

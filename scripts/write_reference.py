@@ -16,7 +16,7 @@ from pydantic.fields import FieldInfo
 
 import torchbeast
 from torchbeast.command_line import flag_groups
-from torchbeast.command_settings import EvalCommand, ExportCommand, PlotCommand
+from torchbeast.command_settings import CompareCommand, EvalCommand, ExportCommand, PlotCommand
 from torchbeast.compat.flags import FLAGS
 from torchbeast.config import Config, ServerConfig, Settings
 from torchbeast.envs import protocol
@@ -55,6 +55,7 @@ COMMANDS: dict[str, tuple[type[Settings], str]] = {
     "polybeast_env": (ServerConfig, "Serves an env to [learners](fleet.md)."),
     "torchbeast eval RUN": (EvalCommand, "[Scores](experiments.md#evaluation) a run."),
     "torchbeast plot RUN...": (PlotCommand, "Draws [learning curves](trained.md#plots)."),
+    "torchbeast compare RUN...": (CompareCommand, "[Compares](trained.md#comparing-runs) runs."),
     "torchbeast export RUN": (ExportCommand, "[Exports](trained.md#export) a policy."),
 }
 
@@ -138,7 +139,7 @@ def flag_row(name: str, field: FieldInfo) -> tuple[str, str, str]:
 
 def presets() -> Iterator[str]:
     yield "## Presets"
-    yield "An empty cell is the default above. [Sizes](training.md#default-sizes) adapt."
+    yield "An empty cell is the default above. The [recipe](learning.md#the-recipe) adapts."
     named = {name: values for name, values in PRESETS.items() if values}
     rows = [
         (f"`--{flag}`", *(shown(values.get(flag)) for values in named.values()))

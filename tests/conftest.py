@@ -45,9 +45,10 @@ def children():
 
 
 @pytest.fixture
-def small(tmp_path):
+def small(tmp_path, request):
     """The settings of a small run on the CPU, with its envs in this process."""
     return {
+        **({"preset": "default"} if request.node.get_closest_marker("plain") else {}),
         "savedir": tmp_path / "runs",
         "num_servers": 0,
         "num_actors": 4,

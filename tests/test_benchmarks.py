@@ -16,11 +16,11 @@ import pytest
 import torch
 from support.commands import TESTS, run, started
 
-from benchmarks import comparison, gpu, links, meter
+from benchmarks import comparison, gpu, learning_envs, links, meter
 from benchmarks.ceiling import measure_ceiling
 from benchmarks.cpu_profile import read_clocks, shares_since
 from benchmarks.learn import train
-from benchmarks.learning_report import TASKS, result_path, write_report
+from benchmarks.learning_report import SEEDS, TASKS, result_path, write_report
 from benchmarks.peers import envs, install
 from benchmarks.peers.catalog import PEERS
 from benchmarks.peers.job import Choice, Job
@@ -210,13 +210,23 @@ def test_every_side_of_a_sync_is_timed():
 @pytest.mark.slow
 def test_a_learning_run_reaches_the_table_and_the_picture(tmp_path):
     shutil.copy(TESTS.parent / "docs" / "learning.md", tmp_path)
-    task = next(task for task in TASKS if task.env == "HalfCheetah-v5")
-    short = task._replace(env="Pendulum-v1", steps=16_000)
+    task = next(task for task in TASKS if task.name == "cheetah")
+    short = task._replace(factory="pendulum", steps=4000)
     result = train(short, 1, tmp_path / "runs", min(os.sched_getaffinity(0)))
     (tmp_path / "learning").mkdir()
-    result_path(tmp_path, task, 1).write_text(json.dumps(result))
+    for seed in SEEDS:
+        result_path(tmp_path, task, seed).write_text(json.dumps(result))
     write_report(tmp_path)
     page = (tmp_path / "learning.md").read_text()
-    assert f"`continuous` | 3M | 1: {result['final_return']:,} |" in page
-    assert "| 2,000 | no |" in page
+    scores = f"{result['final_return']:,.0f} (greedy {result['greedy_return']:,.0f})"
+    assert re.search(rf"HalfCheetah \| 1M \| 5,800 .*{re.escape(scores)}.*\*\*no\*\*", page)
+    assert re.search(r"Walker2d .* not run", page)
     assert (tmp_path / "learning" / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted({task.factory or task.name for task in TASKS}))
+def test_every_env_of_the_learning_suite_steps(name):
+    env = getattr(learning_envs, name)()
+    env.reset(seed=0)
+    assert env.observation_space.contains(env.step(env.action_space.sample())[0])

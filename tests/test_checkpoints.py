@@ -64,6 +64,7 @@ def test_a_partial_is_recorded_by_what_it_builds(make_learner):
         assert learner.config.agent == "support.agents:Uniform.<partial>"
 
 
+@pytest.mark.plain
 def test_a_finished_run_goes_on_with_more_steps_and_refuses_another_network(small):
     first = torchbeast.train(envs.Counter, xpid="run", total_steps=100, **small)
     resume = {"savedir": small["savedir"], "xpid": "run"}
@@ -80,6 +81,7 @@ def test_a_finished_run_goes_on_with_more_steps_and_refuses_another_network(smal
             torchbeast.train(**resume, **change)
 
 
+@pytest.mark.plain
 def test_a_new_run_takes_the_torso_and_names_its_new_head(small, make_learner):
     network = {"use_lstm": True, "agent_kwargs": {"hidden_sizes": [9]}, "normalize_returns": True}
     first = torchbeast.train(

@@ -156,6 +156,7 @@ def test_a_run_that_cannot_be_scored_says_why(trained, capsys, flags, words):
     assert words in capsys.readouterr().err
 
 
+@pytest.mark.plain
 def test_evaluation_while_training_touches_nothing_else(small):
     seen = []
 

@@ -239,6 +239,7 @@ sys.exit("torch._dynamo" in sys.modules)"""
     ],
     ids=str,
 )
+@pytest.mark.plain
 def test_acting_and_learning_agree_with_the_plain_agent(make_learner, settings, tolerance):
     with make_learner(envs.Counter, use_lstm=True, learning_rate=0, **settings) as learner:
         rollout = take(learner, 3)[-1].to(learner.agent.policy.weight.device)
@@ -250,6 +251,7 @@ def test_acting_and_learning_agree_with_the_plain_agent(make_learner, settings, 
     assert loss == pytest.approx(learner.agent.loss(rollout)[0].item(), rel=tolerance)
 
 
+@pytest.mark.plain
 def test_bfloat16_spares_the_heads_and_ends_with_the_run(make_learner):
     with make_learner(envs.Counter, precision="bfloat16") as learner:
         agent, rollout, seen = learner.agent, take(learner, 1)[0], []

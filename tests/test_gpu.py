@@ -14,11 +14,12 @@ from support.checks import assert_exact, read_log, take
 from support.commands import run
 from support.ranks import needs_gpus
 from support.sampled import Echo
+from support.syncing import fixed_rollout
 from test_spaces import NEST, WITH_IMAGES
 
 import torchbeast
 
-pytestmark = needs_gpus(1)
+pytestmark = [pytest.mark.plain, needs_gpus(1)]
 
 OPTIMIZERS = {
     "adam": {"optimizer": "adam"},
@@ -212,6 +213,17 @@ def test_a_run_moves_between_the_gpu_and_the_cpu(small, optimizer):
     saved = torch.load(result.run_dir / "model.tar", "cpu")["optimizer_state_dict"]
     assert saved["state"][0]["step"] == int(read_log(result.run_dir)[-1]["updates"])
     assert not any(torch.is_tensor(leaf) for leaf in optree.tree_leaves(saved["param_groups"]))
+
+
+def test_the_recipe_learns_alike_with_and_without_graphs(small):
+    def weights(graphs):
+        settings = small | {"preset": "recipe", "cuda_graphs": graphs, "epsilon": 0.01}
+        with torchbeast.Learner(envs.Counter, config=torchbeast.Config(**settings)) as learner:
+            for index in range(4):
+                learner.update(fixed_rollout(index, learner.agent, None).to("cuda"))
+        return learner.agent.state_dict()
+
+    torch.testing.assert_close(weights("on"), weights("off"), rtol=0, atol=1e-4)
 
 
 def test_a_deterministic_run_repeats(small):

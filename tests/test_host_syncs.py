@@ -12,9 +12,7 @@ from support.sampled import Echo
 from test_spaces import NEST, WITH_IMAGES
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchbeast.collective.strategies.strategy import Strategy
-from torchbeast.learning.minibatches import minibatches
-from torchbeast.learning.readings import readings_of
+from torchbeast.learning import update
 
 FRAMES = spaces.Box(0, 255, (4, 36, 36), "uint8")
 
@@ -26,27 +24,33 @@ class NoHostTensors(TorchDispatchMode):
         return function(*arguments, **options or {})
 
 
+RMSPROP = {"preset": "default", "optimizer": "rmsprop"}
+
+
 @pytest.mark.parametrize(
     ("observations", "actions", "settings"),
     [
-        (WITH_IMAGES, NEST, {"preset": "continuous", "use_lstm": True, "minibatches": 2}),
-        (FRAMES, spaces.Discrete(3), {"network": "nature", "momentum": 0.9}),
-        (FRAMES, spaces.Discrete(3), {"network": "resnet", "use_lstm": True}),
-        (FRAMES, spaces.Discrete(3), {"network": "conv", "loss": "appo"}),
+        (WITH_IMAGES, NEST, {"minibatches": 2}),
+        (WITH_IMAGES, NEST, RMSPROP | {"preset": "continuous", "use_lstm": True, "minibatches": 2}),
+        (FRAMES, spaces.Discrete(3), RMSPROP | {"network": "nature", "momentum": 0.9}),
+        (FRAMES, spaces.Discrete(3), RMSPROP | {"network": "resnet", "use_lstm": True}),
+        (FRAMES, spaces.Discrete(3), RMSPROP | {"network": "conv", "loss": "appo"}),
     ],
-    ids=["nests", "nature", "resnet", "conv"],
+    ids=["recipe", "nests", "nature", "resnet", "conv"],
 )
 def test_stock_acting_and_steps_stay_on_the_device(make_learner, observations, actions, settings):
     env = envs.in_mode("single", Echo, space=actions, observation_space=observations)
-    with make_learner(env, optimizer="rmsprop", **settings) as learner:
+    with make_learner(env, **settings) as learner:
         rollout = take(learner, 1)[0].to("meta")
     agent = learner.agent.to("meta")
-    strategy = Strategy(agent.make_optimizer(), mock.Mock())
-    with NoHostTensors():
+    alone, progress = mock.Mock(process_group=None, size=1), mock.Mock(share_done=lambda: 0.5)
+    updater = update.Updater(agent, agent.config, alone, [], progress)
+    # The one transfer, of all of an update's figures, comes after this.
+    with NoHostTensors(), mock.patch.object(update, "read", side_effect=EOFError) as read:
         with torch.no_grad():
             agent.act(optree.tree_map(lambda leaf: leaf[:1], rollout.steps), rollout.state)
-        for part in minibatches(rollout, 2, agent.config.minibatches):
-            outcome = strategy.step_here(lambda part=part: agent._loss_to_minimise(part), 1.0)
-            readings = readings_of(outcome)
-    assert len(readings.unread) == len(readings.values) == 5
-    assert len(strategy.optimizer.state) == len(list(agent.parameters()))
+        with pytest.raises(EOFError):
+            updater.update(rollout)
+    readings = read.call_args.args[0][-1]
+    assert len(readings.unread) == len(readings.values) >= 9
+    assert len(updater.strategy.optimizer.state) == len(list(agent.parameters()))

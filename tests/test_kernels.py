@@ -12,6 +12,7 @@ import torchbeast
 from torchbeast import _core
 from torchbeast.agents.distributions import sample_with_log_prob
 from torchbeast.agents.tanh_layers import fast_tanh
+from torchbeast.learning import diagnostics
 from torchbeast.learning.compute import HAS_WIDE_VECTORS
 
 
@@ -89,14 +90,15 @@ def test_the_fused_loss_has_the_plain_terms_and_gradients(
         valid=steps[2] < 0.8,
         **dict.fromkeys(["extras", "policy_version", "state", "env_id"], ()),
     )
-    fused, plain = (
-        (
-            loss,
-            [torch.as_tensor(term).item() for term in terms.values()],
-            torch.autograd.grad(3 * loss, agent.parameters()),
-        )
-        for loss, terms in (agent._loss_to_minimise(rollout), agent.loss(rollout))
-    )
+
+    def results(compute):
+        with diagnostics.collecting() as figures:
+            loss, terms = compute(rollout)
+        numbers = {name: torch.as_tensor(x).item() for name, x in (terms | figures).items()}
+        assert len(numbers) == 7
+        return loss, numbers, torch.autograd.grad(3 * loss, agent.parameters())
+
+    fused, plain = results(agent._loss_to_minimise), results(agent.loss)
     assert "KnownGradients" in fused[0].grad_fn.name()
     torch.testing.assert_close(fused, plain, atol=1e-4, rtol=1e-4)
 

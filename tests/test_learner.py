@@ -69,6 +69,7 @@ def test_one_env_on_one_core_fills_a_batch_of_eight(make_learner):
         os.sched_setaffinity(0, cores)
 
 
+@pytest.mark.plain
 def test_the_users_loop_may_break_replay_and_log(make_learner):
     with make_learner(envs.Counter) as learner:
         (old,) = take(learner, 1)
@@ -103,6 +104,7 @@ def test_acting_uses_a_frozen_copy_that_gets_the_users_changes(make_learner):
     assert (rollout.action == 2).all()
 
 
+@pytest.mark.plain
 def test_a_gradient_that_is_not_finite_changes_nothing(make_learner):
     with make_learner(envs.Counter) as learner:
         (rollout,) = take(learner, 1)
@@ -113,12 +115,14 @@ def test_a_gradient_that_is_not_finite_changes_nothing(make_learner):
     assert "its update was skipped" in (learner.run_dir / "out.log").read_text()
 
 
+@pytest.mark.plain
 def test_the_learning_rate_falls_linearly_with_the_steps(make_learner):
     with make_learner(lambda: envs.Counter(length=999), total_steps=60, learning_rate=1) as learner:
         rates = [learner.update(rollout)["learning_rate"] for rollout in learner.rollouts()]
     assert rates == [1, 0.75, 0.5, 0.25]
 
 
+@pytest.mark.plain
 def test_ctrl_c_ends_the_loop_saves_and_then_reaches_the_caller(make_learner):
     handler = signal.getsignal(signal.SIGINT)
     learner = make_learner(envs.Counter)
@@ -223,8 +227,9 @@ def test_an_update_passes_over_every_column_once_an_epoch(make_learner):
     ) as learner:
         (rollout,) = take(learner, 1)
         learner.update(rollout)
-        with pytest.raises(torchbeast.UsageError, match="2 columns cannot make 3"):
-            learner.update(rollout.columns([0, 1]))
+        learner.update(rollout.columns([0, 1]))
+    assert list(map(len, seen[12:])) == [1] * 8
+    del seen[12:]
     epochs = [[env for part in seen[at : at + 3] for env in part] for at in range(0, 12, 3)]
     assert [sorted(epoch) for epoch in epochs] == [list(range(7))] * 4
     assert epochs[0] != epochs[1]

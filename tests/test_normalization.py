@@ -22,6 +22,7 @@ def test_a_running_norm_has_the_moments_of_all_its_batches():
     np.testing.assert_allclose(norm(torch.from_numpy(data)), expected, atol=1e-4)
 
 
+@pytest.mark.plain
 def test_rewards_are_divided_by_the_size_of_the_discounted_return(make_learner):
     settings = {"normalize_returns": True, "discounting": 0.9, "reward_scale": 3, "batch_size": 9}
     with make_learner(lambda env_index: envs.Counter(env_index, 12), **settings) as learner:
@@ -39,6 +40,7 @@ def test_rewards_are_divided_by_the_size_of_the_discounted_return(make_learner):
         torchbeast.impala_loss(output, rollouts[0], learner.config)
 
 
+@pytest.mark.plain
 def test_any_agent_sees_standardised_floats_also_after_a_resume(make_learner):
     class Watching(Uniform):
         def forward(self, step, state):

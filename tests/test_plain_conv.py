@@ -18,7 +18,10 @@ from torchbeast.learning.compute import HAS_WIDE_VECTORS
 from torchbeast.learning.sparse_conv import skipping_zeros
 from torchbeast.learning.wide_layers import on_onednn
 
-pytestmark = pytest.mark.skipif(not HAS_WIDE_VECTORS, reason="the kernels need AVX2")
+pytestmark = [
+    pytest.mark.plain,
+    pytest.mark.skipif(not HAS_WIDE_VECTORS, reason="the kernels need AVX2"),
+]
 
 PLANES, CHOICES = spaces.Box(0, 1, (10, 10, 4), bool), spaces.Discrete(5)
 

@@ -16,7 +16,10 @@ from torchbeast.acting.native_actor import NativeActor
 from torchbeast.agents.networks import Mlp
 from torchbeast.learning.compute import HAS_WIDE_VECTORS
 
-pytestmark = pytest.mark.skipif(not HAS_WIDE_VECTORS, reason="the dense kernel needs AVX2")
+pytestmark = [
+    pytest.mark.plain,
+    pytest.mark.skipif(not HAS_WIDE_VECTORS, reason="the dense kernel needs AVX2"),
+]
 
 CHOICES = spaces.Discrete(5, start=-2)
 

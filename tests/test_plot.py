@@ -12,6 +12,7 @@ from support.commands import run
 import torchbeast
 from torchbeast.__main__ import main
 from torchbeast.command_settings import PlotCommand
+from torchbeast.learning import diagnostics
 from torchbeast.trained.plot import read_curves
 
 HEADER = "# _tick,_time,step,episode_returns,mean_episode_return"
@@ -32,7 +33,8 @@ def make_run(tmp_path):
 
 
 def curves(*runs, **flags):
-    found = read_curves(list(map(str, runs)), PlotCommand(**flags))
+    command = PlotCommand(**flags)
+    found = read_curves(list(map(str, runs)), *command.column, command)
     return {label: (x.tolist(), y.tolist()) for label, x, y in found}
 
 
@@ -92,6 +94,10 @@ def test_a_log_is_read_as_users_save_it(tmp_path, lines):
     (log := tmp_path / "saved.csv").write_text("\r\n".join(lines))
     assert list(curves(log).values()) == [([10, 30], [[1.5, 4.5]])]
     assert list(curves(log, x="time").values()) == [([0, 3], [[1.5, 4.5]])]
+    columns = torchbeast.read_logs(log)
+    assert list(columns) == HEADER[2:].split(",")
+    assert columns["episode_returns"].tolist() == [(1, 2), (), (4, 5)]
+    np.testing.assert_equal(columns["mean_episode_return"], [1.5, np.nan, 4.5])
 
 
 def test_a_2019_run_that_began_again_shows_its_last_start(tmp_path, capsys):
@@ -129,6 +135,24 @@ def test_a_file_of_each_kind_is_written_and_labels_stay_text(make_run, tmp_path,
         runs.append(str(tmp_path / name))  # As a glob would.
     assert r"_$\cost$" in ElementTree.parse(tmp_path / "a.svg").getroot().itertext()
     assert f"Left out: {runs[1]}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "panels"),
+    [
+        (["--column", "diagnostics"], {*diagnostics.COLUMNS, "mean_episode_return"}),
+        (
+            ["--column", "entropy, grad_norm", "--column", "updates"],
+            {"entropy", "grad_norm", "updates"},
+        ),
+    ],
+)
+def test_several_columns_make_one_sheet(small, tmp_path, flags, panels):
+    run_dir = torchbeast.train(envs.Seeded, total_steps=200, **small).run_dir
+    main(["plot", str(run_dir), *flags, "--output", str(tmp_path / "a.svg")])
+    texts = list(ElementTree.parse(tmp_path / "a.svg").getroot().itertext())
+    assert panels <= set(texts)
+    assert texts.count("support.envs:Seeded") == 1
 
 
 def test_a_missing_matplotlib_is_named(make_run, capsys, monkeypatch):

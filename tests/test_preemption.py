@@ -81,6 +81,7 @@ def test_a_warning_reaches_the_scripts_own_handler_after_the_save(make_learner):
     assert saw_checkpoint == [True]
 
 
+@pytest.mark.plain
 def test_every_start_advances_however_short_its_time_limit(small):
     settings = small | {"xpid": "run", "time_limit": 1e-6}
     results = [torchbeast.train(envs.Counter, **settings) for _ in range(2)]

@@ -145,6 +145,7 @@ def test_a_learner_may_start_before_any_server(make_learner):
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.plain
 def test_with_no_server_left_the_run_saves_and_ends(make_learner, deterministic):
     with env_server("--env", "support.envs:Counter") as (address, server):
         settings = {"num_servers": None, "connect_timeout": 2, "deterministic": deterministic}

@@ -12,6 +12,7 @@ import torchbeast
 
 
 @pytest.mark.parametrize(("num_actors", "batch_size"), [(7, 3), (3, 7)])
+@pytest.mark.plain
 def test_every_transition_reaches_the_loss_once(small, num_actors, batch_size):
     seen = []
 
@@ -30,6 +31,7 @@ def test_every_transition_reaches_the_loss_once(small, num_actors, batch_size):
 
 
 @pytest.mark.parametrize("use_lstm", [False, True])
+@pytest.mark.plain
 def test_every_autoreset_mode_gives_the_same_transitions(make_learner, use_lstm):
     by_mode = {}
     for mode in envs.MODES:
@@ -46,6 +48,7 @@ def test_every_autoreset_mode_gives_the_same_transitions(make_learner, use_lstm)
 
 
 @pytest.mark.parametrize("mode", ["single", "same_step"])
+@pytest.mark.plain
 def test_the_learner_and_the_actor_agree_with_an_lstm(make_learner, mode):
     with make_learner(envs.in_mode(mode), use_lstm=True, learning_rate=0) as learner:
         for _, rollout in zip(range(20), learner.rollouts(), strict=False):

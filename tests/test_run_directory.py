@@ -80,6 +80,7 @@ def test_the_files_have_the_2019_layout(small, monkeypatch):
     assert f"Learning finished after {rows[-1]['step']} steps." in (run_dir / "out.log").read_text()
 
 
+@pytest.mark.plain
 def test_a_checkpoint_opens_without_running_code(make_learner):
     class NumpyScalars(envs.Counter):
         def step(self, action):
@@ -97,6 +98,7 @@ def test_a_checkpoint_opens_without_running_code(make_learner):
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "rmsprop"])
+@pytest.mark.plain
 def test_a_resume_goes_on_exactly_where_the_run_stopped(make_learner, optimizer):
     settings = {"optimizer": optimizer, "total_steps": 1000}
     with make_learner(envs.Counter, Tallying, xpid="run", **settings) as stopped:
@@ -142,6 +144,7 @@ def test_rows_after_the_checkpoint_are_moved_aside_on_a_resume(make_learner):
     assert (learner.run_dir / "logs.rolled_back.csv").read_bytes() == lost + b"\r\n"
 
 
+@pytest.mark.plain
 def test_a_resume_applies_a_changed_setting_or_refuses_it_by_name(make_learner):
     with make_learner(envs.Counter, xpid="run") as first:
         update(first, 3)
@@ -157,6 +160,7 @@ def test_a_resume_applies_a_changed_setting_or_refuses_it_by_name(make_learner):
     torch.testing.assert_close(frozen.agent.state_dict(), first.agent.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.plain
 def test_checkpoints_come_on_a_timer_and_a_failed_save_keeps_the_last(make_learner, monkeypatch):
     def fill_the_disk(contents, file):
         file.write(b"half")
@@ -203,6 +207,7 @@ def test_disable_checkpoint_writes_none(small):
     assert not (result.run_dir / "model.tar").exists()
 
 
+@pytest.mark.plain
 def test_a_resume_saves_again_after_disable_checkpoint(make_learner):
     for settings in ({}, {"disable_checkpoint": True}, {}):
         with make_learner(envs.Counter, xpid="run", **settings) as learner:
@@ -220,6 +225,7 @@ def test_a_run_with_no_checkpoint_keeps_its_settings_unless_an_env_is_named(make
         assert other.config.learning_rate != 0.5
 
 
+@pytest.mark.plain
 def test_what_is_saved_can_be_loaded(make_learner):
     class Numerical(Uniform):
         extra = np.float64(2)

@@ -2,7 +2,6 @@ import pytest
 
 from torchbeast import Config, UsageError, presets
 from torchbeast.command_line import parse_flags
-from torchbeast.config import ActingSettings
 from torchbeast.config_file import with_file
 
 
@@ -88,21 +87,15 @@ def test_a_config_is_frozen_and_suggests_the_near_setting():
 @pytest.mark.parametrize(
     ("env", "preset"),
     [
-        ("Acrobot-v1", "classic"),
-        ("MinAtar/Freeway-v0", "minatar"),
+        ("Acrobot-v1", "recipe"),
         ("ALE/Pong-v5", "atari"),
-        ("Pendulum-v1", "continuous"),
-        ("FrozenLake-v1", "default"),
+        ("Pendulum-v1", "recipe"),
     ],
 )
-def test_a_preset_is_chosen_from_the_env_and_named(make_learner, env, preset):
+def test_only_atari_has_a_preset_of_its_own(make_learner, env, preset):
     with make_learner(env, batch_size=8) as learner:
         assert f"with preset {preset}," in (learner.run_dir / "out.log").read_text()
     assert learner.config.total_steps == Config(**presets.PRESETS[preset]).total_steps
-
-
-def test_the_continuous_preset_leaves_running_envs_as_they_are():
-    assert not presets.PRESETS["continuous"].keys() & ActingSettings.model_fields.keys()
 
 
 @pytest.mark.parametrize("start", ["", "\ufeff"])

@@ -57,15 +57,21 @@ def test_actions_reach_the_env_in_their_space_and_stay_as_sampled(make_learner, 
 
 
 @pytest.mark.parametrize("use_lstm", [False, True])
-def test_every_leaf_of_a_nest_with_images_reaches_the_loss(make_learner, use_lstm):
+@pytest.mark.parametrize("preset", ["recipe", "default"])
+def test_every_leaf_of_a_nest_with_images_reaches_the_loss(make_learner, use_lstm, preset):
     env = envs.in_mode("single", Echo, space=NEST, observation_space=WITH_IMAGES)
-    with make_learner(env, num_servers=1, use_lstm=use_lstm) as learner:
+    with make_learner(env, num_servers=1, use_lstm=use_lstm, preset=preset) as learner:
         (rollout,) = take(learner, 1)
         learner.update(rollout)
     assert rollout.steps.observation["image"].shape == (6, 3, 40, 38, 3)
-    assert sum(isinstance(part, torch.nn.Conv2d) for part in learner.agent.encoder.modules()) == 4
+    assert sum(isinstance(part, torch.nn.Conv2d) for part in learner.agent.modules()) == 4
     leaves, structure = optree.tree_flatten(rollout.steps.observation)
-    encode = learner.agent.encoder
+
+    def encode(observation):
+        return learner.agent(rollout.steps._replace(observation=observation), rollout.state)[
+            0
+        ].value
+
     for at, leaf in enumerate(leaves):
         moved = structure.unflatten([*leaves[:at], leaf.roll(1, 0), *leaves[at + 1 :]])
         assert not encode(moved).equal(encode(rollout.steps.observation))
@@ -198,6 +204,7 @@ class ThreeLives(envs.Counter):
 
 
 @pytest.mark.parametrize("mode", envs.MODES)
+@pytest.mark.plain
 def test_lives_and_clipping_reach_the_loss_but_not_the_score(make_learner, mode):
     settings = {"episodic_life": True, "reward_clipping": "abs_one", "unroll_length": 22}
     with make_learner(envs.in_mode(mode, ThreeLives), num_actors=3, **settings) as learner:
@@ -228,9 +235,8 @@ def test_values_of_another_dtype_than_declared_train(small):
     def in_float64():
         return gymnasium.wrappers.TransformObservation(envs.Counter(), np.float64, None)
 
-    for env, preset in ((in_float64, "default"), ("MinAtar/Breakout-v0", "minatar")):
+    for env in (in_float64, "MinAtar/Breakout-v0"):
         result = torchbeast.train(env, total_steps=200, **small)
-        assert result.agent.config.preset == preset
         assert result.metrics["grad_norm"] > 0
 
 

@@ -17,6 +17,8 @@ from torchbeast.envs.factory import EnvFactory
 from torchbeast.runs import progress
 from torchbeast.runs.bottleneck import ADVICE
 
+CLASSIC = {"env": "CartPole-v1", "preset": "classic"}
+
 
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("stage", ADVICE)
@@ -60,11 +62,13 @@ def test_a_trace_has_acting_learning_and_waiting(make_learner, tmp_path, monkeyp
 @pytest.mark.parametrize(
     ("cores", "settings", "sizes"),
     [
-        (2, {"env": "CartPole-v1"}, (256, 1, 1)),
-        (2, {"env": "CartPole-v1", "batch_size": 64, "vector_env": "off"}, (512, None, 1)),
-        (16, {"env": "CartPole-v1", "batch_size": 8}, (256, 1, 2)),
+        (2, {"env": "CartPole-v1"}, (64, None, 1)),
+        (64, {"env": "CartPole-v1"}, (64, None, 2)),
+        (2, CLASSIC, (256, 1, 1)),
+        (2, CLASSIC | {"batch_size": 64, "vector_env": "off"}, (512, None, 1)),
+        (16, CLASSIC | {"batch_size": 8}, (256, 1, 2)),
         (16, {"env": "ALE/Pong-v5"}, (256, None, 2)),
-        (16, {"env": "Pendulum-v1"}, (128, None, 2)),
+        (16, {"env": "Pendulum-v1", "preset": "continuous"}, (128, None, 2)),
         (256, {"env": "ALE/Pong-v5"}, (256, None, 2)),
         (16, {"env": "ALE/Pong-v5", "deterministic": True}, (64, None, 2)),
         (2, {"env": "ALE/Pong-v5", "num_actors": 3, "num_servers": 5}, (3, 5, 2)),

@@ -1,6 +1,8 @@
 """Several learners give the gradients and weights of one learner on the joined batch."""
 
+import contextlib
 import math
+import os
 
 import pytest
 import torch
@@ -36,6 +38,7 @@ INEXACT = {
     "local": ({"sync_every": 2}, {}),
     "local, bfloat16": ({"sync_every": 2, "sync_dtype": "bfloat16"}, {}),
 }
+RECIPE = {"recipe": {}, "recipe, sharded": SHARD}
 
 
 def run_all(rendezvous, common):
@@ -47,6 +50,10 @@ def run_all(rendezvous, common):
             results[name] = syncing.update_as_a_learner(common | settings, **arguments)
         except torchbeast.UsageError as error:
             results[name] = str(error)
+    place = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    for name, settings in RECIPE.items():
+        with contextlib.suppress(torchbeast.UsageError):  # "sharded" above has recorded it.
+            results[name] = syncing.update_by_the_recipe(common | settings, *place)
     return results | {
         "traffic": {
             name: watch_an_update(common | settings)
@@ -80,6 +87,7 @@ def ranks(request, tmp_path_factory):
     backend, device, size = request.param
     common = {"backend": backend, "disable_cuda": device == "cpu", "num_servers": 0, "seed": 0}
     common |= {"savedir": tmp_path_factory.mktemp("runs"), "num_actors": 4, "batch_size": 4}
+    common |= {"preset": "default"}
     return on_ranks(size, run_all, common)
 
 
@@ -117,6 +125,15 @@ def test_ranks_match_one_learner_on_the_joined_batch(ranks, name):
         row = result["row"]
         assert (row["updates"], row["skipped_updates"]) == (UPDATES - skipped, skipped)
         assert row["total_loss"] == pytest.approx(sum(plain.losses) / UPDATES, 1e-4, nan_ok=True)
+
+
+@pytest.mark.parametrize("name", RECIPE)
+def test_the_recipe_on_several_ranks_matches_one_on_the_joined_batch(ranks, name, small):
+    weights, norms = syncing.update_by_the_recipe(small | {"batch_size": 4})
+    for rank in ranks:
+        torch.testing.assert_close(rank[name][0], ranks[0][name][0], rtol=0, atol=0)
+        torch.testing.assert_close(rank[name][0], weights, rtol=1e-5, atol=2e-4)
+        assert rank[name][1] == pytest.approx(norms, rel=1e-3)
 
 
 @pytest.mark.parametrize("name", ["bfloat16", "bfloat16, sharded"])

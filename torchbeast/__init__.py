@@ -28,6 +28,7 @@ _HOMES = {
     "collective": "collective",
     "impala_loss": "learning.losses",
     "load": "trained.policy",
+    "read_logs": "trained.logs",
     "train": "training",
     "unroll": "agents.recurrence",
     "vtrace": "learning.vtrace",
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
     from torchbeast.learning.losses import appo_loss as appo_loss
     from torchbeast.learning.losses import impala_loss as impala_loss
     from torchbeast.learning.vtrace import vtrace as vtrace
+    from torchbeast.trained.logs import read_logs as read_logs
     from torchbeast.trained.policy import load as load
     from torchbeast.training import Learner as Learner
     from torchbeast.training import Result as Result

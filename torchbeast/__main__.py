@@ -11,7 +11,7 @@ from torchbeast.command_line import (
     parse_flags_and_runs,
     stdout_to_stderr,
 )
-from torchbeast.command_settings import EvalCommand, ExportCommand, PlotCommand
+from torchbeast.command_settings import CompareCommand, EvalCommand, ExportCommand, PlotCommand
 from torchbeast.errors import UsageError, did_you_mean
 
 _USAGE = """usage: torchbeast COMMAND RUN [--FLAG VALUE ...]
@@ -19,6 +19,7 @@ _USAGE = """usage: torchbeast COMMAND RUN [--FLAG VALUE ...]
 commands:
   eval        plays episodes, reports their mean return, and can record a --video
   plot        draws the learning curves of one or more runs
+  compare     prints a table of their scores, over seeds
   export      writes the policy as a torch.export program
 
 options:
@@ -31,7 +32,7 @@ RUN is a run directory, its --xpid, or a checkpoint such as RUN/best.tar.
 
 def main(argv: Sequence[str] | None = None) -> None:
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
-    commands = {"eval": _evaluate, "plot": _plot, "export": _export}
+    commands = {"eval": _evaluate, "plot": _plot, "compare": _compare, "export": _export}
     with exit_on_error("torchbeast"):
         if name in ("-h", "--help"):
             print(_USAGE)
@@ -89,6 +90,18 @@ def _plot(arguments: Sequence[str]) -> None:
     from torchbeast.trained.plot import plot_runs
 
     print(f"Wrote {plot_runs(runs, command)}")
+
+
+def _compare(arguments: Sequence[str]) -> None:
+    about = "Prints the interquartile mean of each group of runs that differ only in seed."
+    command, runs = parse_flags_and_runs(
+        CompareCommand, "torchbeast compare", about, arguments, takes_several=True
+    )
+
+    from torchbeast.trained.comparison import as_table, compare_runs
+
+    groups = compare_runs(runs, command)
+    print(json.dumps(groups) if command.as_json else as_table(groups, command))
 
 
 def _export(arguments: Sequence[str]) -> None:

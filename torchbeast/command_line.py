@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 
 from pydantic.fields import FieldInfo
 
-from torchbeast.command_settings import PATH_IS_OPTIONAL
+from torchbeast.command_settings import PATH_IS_OPTIONAL, REPEATS
 from torchbeast.config import Settings
 from torchbeast.errors import CollectiveError, EnvError, SaveError, UsageError, did_you_mean
 
@@ -122,6 +122,8 @@ def _flag_options(field: FieldInfo) -> dict[str, Any]:
         options["help"] += f" [{field.default}]"
     if PATH_IS_OPTIONAL in field.metadata:
         return options | {"metavar": "PATH", "nargs": "?", "const": ""}
+    if REPEATS in field.metadata:
+        options["action"] = "append"
     is_choice = typing.get_origin(field.annotation) is typing.Literal
     return options | {"metavar": "|".join(typing.get_args(field.annotation)) if is_choice else "X"}
 

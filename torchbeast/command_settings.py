@@ -1,8 +1,8 @@
 """The flags of the commands that work on a run directory."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from torchbeast.config import (
     AccessSettings,
@@ -12,10 +12,24 @@ from torchbeast.config import (
     PathText,
     Servers,
     Settings,
+    split_commas,
 )
 
 # Marks a flag that may stand alone, and is then "".
 PATH_IS_OPTIONAL = object()
+# Marks a flag that may be given several times, and is then a list.
+REPEATS = object()
+
+_DIAGNOSTICS = (
+    *("mean_episode_return", "entropy", "approx_kl"),
+    *("clip_fraction", "explained_variance", "mean_policy_lag"),
+)
+
+
+def _as_columns(value: Any) -> Any:
+    typed = split_commas(value if isinstance(value, str) else ",".join(value))
+    parts = (_DIAGNOSTICS if name == "diagnostics" else [name] for name in typed)
+    return tuple(dict.fromkeys(name for part in parts for name in part))
 
 
 class _PolicySettings(Settings):
@@ -72,11 +86,24 @@ class ExportCommand(_PolicySettings):
     """The .pt2 file to write. By default model.pt2, beside model.tar."""
 
 
+class CompareCommand(Settings):
+    """Comparison"""
+
+    column: str = "mean_return_100"
+    """The column of logs.csv that holds the score."""
+    score: float | None = None
+    """Also give the steps and the seconds of training until a run first has this score or more."""
+    as_json: Annotated[bool, Field(alias="json")] = False
+    """Print a JSON list, with an object for each row of the table."""
+
+
 class PlotCommand(Settings):
     """Plot"""
 
-    column: str = "mean_episode_return"
-    """The column of logs.csv to draw."""
+    column: Annotated[
+        tuple[str, ...], BeforeValidator(_as_columns), Field(min_length=1, max_length=36), REPEATS
+    ] = Field(default="mean_episode_return", validate_default=True)
+    """Columns of logs.csv, as A,B. diagnostics stands for six that show how a run learns."""
     x: Literal["steps", "time"] = "steps"
     """The horizontal axis."""
     points: Annotated[Count, Field(le=10**6)] = 100

@@ -25,7 +25,7 @@ def _as_json(value: Any) -> Any:
     return parsed
 
 
-def _split_commas(value: Any) -> Any:
+def split_commas(value: Any) -> Any:
     if isinstance(value, str):
         return [part.strip() for part in value.split(",") if part.strip()]
     return value
@@ -64,7 +64,7 @@ NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 InfoKey = Annotated[str, AfterValidator(_as_info_key)]
 PathText = Annotated[str, BeforeValidator(str), Field(min_length=1)]
-Servers = Annotated[tuple[PathText, ...], BeforeValidator(_split_commas)]
+Servers = Annotated[tuple[PathText, ...], BeforeValidator(split_commas)]
 
 
 class Settings(BaseModel):
@@ -115,7 +115,7 @@ class ActingSettings(Settings):
     env_options: JsonObject = {}
     """A JSON object that every reset gets as `options`, until the learner's loop sets another."""
     num_actors: Annotated[Count, Field(le=2**20)] = 64
-    """Envs, over all servers. By default it grows with --batch_size and with the cores."""
+    """Envs, over all servers. By default it follows --batch_size."""
     num_servers: Annotated[Natural, Field(le=1024)] | None = None
     """Server processes of each learner; 0 steps envs in its own. By default one a core, to 16."""
     env_servers: Servers = ()
@@ -124,7 +124,7 @@ class ActingSettings(Settings):
     """Groups of envs on each server, each with a thread. Raise it for envs that mostly wait."""
     transport: Literal["auto", "grpc"] = "auto"
     """grpc forbids shared memory."""
-    info_keys: Annotated[tuple[InfoKey, ...], BeforeValidator(_split_commas)] = ()
+    info_keys: Annotated[tuple[InfoKey, ...], BeforeValidator(split_commas)] = ()
     """Keys of the env's info to put in rollouts and the log: success,action_mask."""
     episodic_life: bool = False
     """End an episode for the agent when info["lives"] falls. The log still shows whole games."""
@@ -162,7 +162,7 @@ class AgentSettings(Settings):
     """A custom agent, as module:Class."""
     agent_kwargs: JsonObject = {}
     """A JSON object of arguments for the agent's constructor."""
-    network: Literal["auto", "mlp", "conv", "nature", "resnet"] = "auto"
+    network: Literal["auto", "normed", "mlp", "conv", "nature", "resnet"] = "auto"
     """The stock agent's network. auto chooses from the observation space."""
     use_lstm: bool = False
     """Give the stock agent an LSTM."""
@@ -177,20 +177,22 @@ class LearningSettings(Settings):
     """Columns in a rollout. A column is --unroll_length steps of one env."""
     unroll_length: Count = 32
     """Steps in a column."""
-    loss: Literal["impala", "appo"] = "impala"
-    """The stock loss. appo is PPO's clipped objective on V-trace targets."""
+    loss: Literal["impala", "appo", "ppo"] = "impala"
+    """The stock loss. appo clips the ratio to the policy that acted, and ppo each update's step."""
     epochs: Count = 1
     """Passes that an update makes over its rollout."""
     minibatches: Count = 1
     """Optimiser steps in each pass, each on a part of the columns."""
     clip_ratio: Annotated[float, Field(gt=0)] = 0.2
-    """How far from 1 appo lets the probability ratio go."""
+    """How far from 1 appo and ppo let the probability ratio go."""
     trace_lambda: Fraction = 1.0
     """V-trace's lambda. Below 1, targets have less variance and more bias."""
     discounting: Fraction = 0.99
     """The discount factor."""
     entropy_cost: NonNegative = 0.01
     """The weight of the entropy bonus."""
+    barrier_cost: NonNegative = 0.0
+    """The weight, at step 0, of ppo's log barrier, which keeps every choice possible."""
     baseline_cost: NonNegative = 0.5
     """The weight of the value loss."""
     reward_clipping: Literal["abs_one", "none"] = "none"
@@ -200,9 +202,9 @@ class LearningSettings(Settings):
     normalize_returns: bool = False
     """Divide the rewards in the loss by the running size of the discounted return."""
     normalize_observations: bool = False
-    """Standardise floating-point observations with running statistics."""
-    optimizer: Literal["adam", "rmsprop"] = "adam"
-    """The optimiser."""
+    """Standardise floating-point observations, and integers too for --network normed."""
+    optimizer: Literal["adam", "rmsprop", "muon"] = "adam"
+    """The optimiser. muon leaves all but the hidden layers' matrices to Adam."""
     learning_rate: NonNegative = 0.001
     """The learning rate at step 0."""
     alpha: Fraction = 0.99
@@ -261,9 +263,9 @@ class RunSettings(Settings):
     """Run"""
 
     preset: Literal[
-        "auto", "default", "classic", "continuous", "minatar", "atari", "torchbeast"
+        "auto", "recipe", "default", "classic", "continuous", "minatar", "atari", "torchbeast"
     ] = "auto"
-    """Where the settings that are not given come from. auto chooses from the env."""
+    """Where the settings that are not given come from. auto is recipe, except for Atari ids."""
     config: PathText | None = None
     """A TOML file of settings. Flags win over it."""
     savedir: PathText = "~/logs/torchbeast"

@@ -8,6 +8,7 @@ from typing import Any
 from torchbeast.config import AccessSettings, Config, EvaluationSettings
 from torchbeast.envs.addresses import numbered_pipes
 from torchbeast.errors import UsageError
+from torchbeast.recipe import BASE, Situation, recipe
 
 _ATARI_OF_IMPALA = {
     "optimizer": "rmsprop",
@@ -20,6 +21,8 @@ _ATARI_OF_IMPALA = {
 }
 
 PRESETS: dict[str, dict[str, Any]] = {
+    # `recipe` adapts these to the spaces and to the settings that are given.
+    "recipe": BASE,
     # Config's own defaults: a starting point, tuned to no env.
     "default": {},
     # Tuned on CartPole. Its values reach 100; unscaled, fitting them saturates the shared tanh
@@ -34,7 +37,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "entropy_cost": 0.0005,
         "learning_rate": 0.003,
     },
-    # It is chosen once the envs show their action space, so it must not change how they run.
+    # Tuned on HalfCheetah.
     "continuous": {
         "loss": "appo",
         "total_steps": 3_000_000,
@@ -87,8 +90,6 @@ PRESETS: dict[str, dict[str, Any]] = {
 _IDS = {
     "torchbeast": r".*NoFrameskip-v\d+|Mock|rpcenv",
     "atari": r"ALE/.*",
-    "classic": r"(CartPole|Acrobot|MountainCar)-v\d+",
-    "minatar": r"MinAtar/.*",
 }
 
 # A checkpoint is of no use under another value of these.
@@ -138,13 +139,14 @@ def over_source(given: Mapping[str, Any], source: Mapping[str, Any]) -> dict[str
     return {name: source[name] for name in names if name in source} | dict(given)
 
 
-def complete(settings: Mapping[str, Any], is_continuous: bool = False) -> Config:
+def complete(settings: Mapping[str, Any], situation: Situation | None = None) -> Config:
     """`settings` on top of their preset."""
     partial = Config(**settings)
     preset = _preset_for(partial.env) if partial.preset == "auto" else partial.preset
-    if is_continuous and (partial.preset, preset) == ("auto", "default"):
-        preset = "continuous"
-    config = Config(**layer(PRESETS[preset], {**settings, "preset": preset}))
+    below = PRESETS[preset]
+    if preset == "recipe":
+        below = recipe(partial.model_dump(exclude_unset=True), situation or Situation())
+    config = Config(**layer(below, {**settings, "preset": preset}))
     # In 2019 each actor had a server, and there were four of both.
     is_as_in_2019 = preset == "torchbeast" and not {"num_actors", "num_servers"} & settings.keys()
     if is_as_in_2019 and not config.env_servers:
@@ -161,9 +163,12 @@ def unused_settings(given: Config, config: Config) -> list[str]:
     has_own_options = config.eval_env_options or "eval_env_options" in given.model_fields_set
     evaluates_plainly = bool(config.eval_interval) and not has_own_options
     reasons = {
-        "alpha": is_stock and config.optimizer == "adam" and "with --optimizer adam",
-        "momentum": is_stock and config.optimizer == "adam" and "with --optimizer adam",
-        "clip_ratio": is_stock and config.loss != "appo" and "without --loss appo",
+        **dict.fromkeys(
+            ("alpha", "momentum"),
+            is_stock and config.optimizer != "rmsprop" and "without --optimizer rmsprop",
+        ),
+        "clip_ratio": is_stock and config.loss == "impala" and "with --loss impala",
+        "barrier_cost": config.loss != "ppo" and "without --loss ppo",
         "reward_scale": config.normalize_returns and "with --normalize_returns",
         **dict.fromkeys(
             (name for name in EvaluationSettings.model_fields if name != "eval_interval"),
@@ -199,7 +204,7 @@ def layer(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
 
 def _preset_for(env: str) -> str:
     env_id = env.partition(",")[0].strip().rpartition(":")[2]
-    return next((name for name, ids in _IDS.items() if re.fullmatch(ids, env_id)), "default")
+    return next((name for name, ids in _IDS.items() if re.fullmatch(ids, env_id)), "recipe")
 
 
 def _check_together(config: Config) -> None:

@@ -25,19 +25,23 @@ def fleet_size(settings: Mapping[str, Any], is_alone: bool) -> dict[str, Any]:
     # A preset's own count is for a native vector env.
     if "num_servers" not in settings and not _has_vector_env(config):
         more["num_servers"] = None
-    if "num_actors" not in settings:
+    if "num_actors" in settings:
+        return more
+    # Other ranks may have other cores, and --deterministic must not depend on them.
+    heeds_cores = is_alone and not (config.deterministic or config.env_servers)
+    # The learner fills a lone server's pauses, and a second group would halve each batch.
+    if heeds_cores and count_cores() <= 2 and "groups_per_server" not in settings:
+        more["groups_per_server"] = 1
+    # The recipe's envs never follow the cores, so that it learns alike on any machine.
+    if config.preset != "recipe":
         preset = Config(**presets.PRESETS[config.preset])
         # At the preset's policy lag.
         wanted = preset.num_actors * config.batch_size // preset.batch_size
-        # Other ranks may have other cores, and --deterministic must not depend on them.
-        if is_alone and not (config.deterministic or config.env_servers):
+        if heeds_cores:
             cores = more.get("num_servers", config.num_servers) or count_cores()
             most = _MAX_ENVS_PER_COLUMN * config.batch_size
             each = _ATARI_ENVS_PER_CORE if config.preset == "atari" else _ENVS_PER_CORE
             wanted = max(wanted, min(each * cores, most))
-            # The learner fills a lone server's pauses, and a second group would halve each batch.
-            if count_cores() <= 2 and "groups_per_server" not in settings:
-                more["groups_per_server"] = 1
         more["num_actors"] = max(preset.num_actors, min(wanted, _MAX_ENVS))
     return more
 

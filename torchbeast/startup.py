@@ -13,11 +13,12 @@ from torchbeast.collective.meeting import Meeting
 from torchbeast.config import AccessSettings, Config
 from torchbeast.envs import rpcenv
 from torchbeast.envs.factory import EnvFactory, EnvSource
-from torchbeast.envs.spaces import AnySpace, has_box
+from torchbeast.envs.spaces import AnySpace
 from torchbeast.errors import UsageError
 from torchbeast.importing import name_of
 from torchbeast.learners.placement import Place
 from torchbeast.learners.share import Share, share_at
+from torchbeast.recipe import Situation, warn_of_few_steps
 from torchbeast.runs.directory import resumed_metadata, settings_of
 from torchbeast.runs.metadata import count_resumes
 from torchbeast.sizing import fleet_size
@@ -56,11 +57,14 @@ class Plan(NamedTuple):
             return self.config
         return self.config.model_copy(update={"env_options": self.earlier_metadata["env_options"]})
 
-    def fitted_to(self, observation_space: AnySpace, action_space: AnySpace) -> "Plan":
-        """An env of no known family gets its preset from its actions."""
-        config = presets.complete(self.settings, has_box(action_space))
-        # A preset's network is for images.
-        if "network" not in self.settings and len(observation_space.shape or ()) != 3:
+    def fitted_to(
+        self, spaces: tuple[AnySpace, AnySpace], has_own_loss: bool, has_own_reward: bool
+    ) -> "Plan":
+        """The plan for these observations and actions, and for an agent with these methods."""
+        situation = Situation(self.place.size, *spaces, has_own_loss, has_own_reward)
+        config = presets.complete(self.settings, situation)
+        is_image = len(spaces[0].shape or ()) == 3
+        if "network" not in self.settings and config.network == "resnet" and not is_image:
             config = config.model_copy(update={"network": "auto"})
         warnings = self.warnings + presets.unused_settings(self.given, config)
         return self._replace(config=config, share=share_at(self.place, config), warnings=warnings)
@@ -109,12 +113,17 @@ def make_plan(
     if served:
         settings["env"] = statistics.mode(served.values())
     settings |= fleet_size(settings, is_alone=place.size == 1)
-    config = presets.complete(settings)
+    config = presets.complete(settings, Situation(place.size))
+    # Saved weights need the network that auto chose for them. A new run gets the recipe's.
+    is_new = not (earlier or source_settings)
+    if is_new and config.preset == "recipe" and settings.get("network") == "auto":
+        del settings["network"]
     warnings = [
         f"{address} serves {name}, not {expected}. This run trains on what it serves."
         for address, name in served.items()
         if name == config.env and name != (expected := asked_for or name)
     ][:1]
+    warnings += warn_of_few_steps(given, config)
     if given.xpid and not earlier and "env" not in settings:
         warnings.append(f"There is no run {xpid} to resume, so this one starts on {config.env}.")
     if place.env_servers and given.num_servers is not None:

@@ -128,7 +128,7 @@ class Learner:
     def log(self, values: Mapping[str, SupportsFloat] = {}, /, **more: SupportsFloat) -> None:
         """Adds columns to logs.csv. A row holds the mean of the values since the row before."""
         self._check_open()
-        self._run.metrics.add_values({**values, **more})
+        self._run.log({**values, **more})
 
     @property
     def metrics(self) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from torchbeast.acting.devices import Devices
 from torchbeast.acting.fleet import Fleet
 from torchbeast.acting.native_actor import NativeActor
 from torchbeast.acting.schedules import ThreadedActor, TurnTakingActor
-from torchbeast.agents.agent import Agent
-from torchbeast.agents.building import build_agent
+from torchbeast.agents.agent import Agent, overrides
+from torchbeast.agents.building import build_agent, custom_agent
 from torchbeast.agents.tuning import tuned
 from torchbeast.announcement import announce
 from torchbeast.collective.backends import choose_device
@@ -17,6 +17,7 @@ from torchbeast.collective.joining import open_channel, world
 from torchbeast.collective.meeting import Meeting
 from torchbeast.collective.replicas import check_same_model, copy_from_first
 from torchbeast.config import Config
+from torchbeast.envs.spaces import AnySpace
 from torchbeast.evaluation.periodic import Examiner
 from torchbeast.learning import compute
 from torchbeast.learning.update import Updater
@@ -50,7 +51,6 @@ def wire(
     """Leaves on `parts` all that must be closed."""
     offer = fleet.offer()
     spaces = offer.observation_space, offer.action_space
-    plan = plan.fitted_to(*spaces)
     config, place = plan.config, plan.place
     named_device = "cpu" if config.disable_cuda else place.device
     device = choose_device(named_device, config.backend, place.local_rank)
@@ -66,8 +66,8 @@ def wire(
         parts.enter_context(compute.deterministic_kernels())
     compute.keep_freed_memory()
 
-    compute.seed(config.seed, plan.resumes)
-    agent = build_agent(source if callable(source) else None, *spaces, config).to(device)
+    plan, agent = _fitted_and_built(plan, source, spaces)
+    config, agent = plan.config, agent.to(device)
     check_same_model(agent, meeting, dict(zip(("observations", "actions"), spaces, strict=True)))
     # Built alike, but from here on each rank must draw its own actions.
     compute.seed(config.seed, plan.resumes, place.rank)
@@ -118,6 +118,26 @@ def wire(
     for words in news:
         run.say(words)
     return agent, actor, run
+
+
+def _fitted_and_built(
+    plan: Plan, source: AgentSource | None, spaces: tuple[AnySpace, AnySpace]
+) -> tuple[Plan, Agent]:
+    """The settings depend on the agent's methods, and the agent on the settings."""
+
+    def fitted_to(agent: object) -> Plan:
+        return plan.fitted_to(spaces, overrides(agent, "loss"), overrides(agent, "reward"))
+
+    def build(config: Config) -> Agent:
+        compute.seed(config.seed, plan.resumes)
+        return build_agent(make, *spaces, config)
+
+    make = source if callable(source) else custom_agent(plan.config)
+    guess = fitted_to(make)
+    agent = build(guess.config)
+    # Only its result shows which methods a function's agent has.
+    fitted = fitted_to(agent)
+    return fitted, agent if fitted.config == guess.config else build(fitted.config)
 
 
 def _kind_of_actor(agent: Agent, config: Config, devices: Devices) -> type[Actor]:

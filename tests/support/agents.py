@@ -18,6 +18,24 @@ class Uniform(torchbeast.Agent):
         return torchbeast.Output(torchbeast.Categorical(logits), logits.sum(-1)), state
 
 
+class Tiny(torchbeast.Agent):
+    """The README's."""
+
+    def __init__(self, observation_space, action_space, config):
+        super().__init__(observation_space, action_space, config)
+        self.hidden = nn.Linear(observation_space.shape[0], 64)
+        self.heads = nn.Linear(64, 1 + action_space.n)
+
+    def forward(self, step, state):
+        out = self.heads(self.hidden(step.observation).tanh())
+        return torchbeast.Output(torchbeast.Categorical(out[..., 1:]), out[..., 0]), state
+
+
+class OwnLoss(Tiny):
+    def loss(self, rollout):
+        return torchbeast.impala_loss(self(rollout.steps, rollout.state)[0], rollout, self.config)
+
+
 class Faulty(Uniform):
     def __init__(self, *arguments, where):
         super().__init__(*arguments)

@@ -8,6 +8,7 @@ from torch import nn
 
 import torchbeast
 from support import envs
+from torchbeast.agents.agent import take_in
 from torchbeast.agents.networks import Mlp
 
 LENGTH, COLUMNS, UPDATES = 5, 7, 4
@@ -93,6 +94,19 @@ def update_as_a_learner(settings, agent=Branching, poisoned=None, hosts=1):
         "norms": [values["grad_norm"] for values in metrics],
         "row": learner.metrics,
     }
+
+
+def update_by_the_recipe(settings, rank=0, size=1):
+    """With all of its running statistics. A random split into minibatches would differ by rank."""
+    settings = settings | {"preset": "recipe", "minibatches": 1, "learning_rate": 0.003}
+    with torchbeast.Learner(envs.Counter, config=torchbeast.Config(**settings)) as learner:
+        device, norms = learner.agent.policy.weight.device, []
+        for index in range(UPDATES):
+            rollout = columns_of(fixed_rollout(index, learner.agent, None).to(device), rank, size)
+            learner._run._share_advantage_size()
+            take_in(learner.agent, rollout)
+            norms.append(learner.update(rollout)["grad_norm"])
+        return weights_of(learner.agent), norms
 
 
 class Plain:

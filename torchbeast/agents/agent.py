@@ -1,7 +1,7 @@
 """The class that every agent extends."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,13 +11,22 @@ from torch import Tensor, nn
 from torchbeast.agents.data import Nest, Output, Rollout, Step
 from torchbeast.agents.distributions import logits_for_kernels, sample_with_log_prob
 from torchbeast.agents.normalization import Normalizers
+from torchbeast.agents.policy_head import PolicyHead
 from torchbeast.config import Config
 from torchbeast.learning import optimizers
 from torchbeast.learning.compute import suits_kernels
-from torchbeast.learning.fused_loss import fused_loss
-from torchbeast.learning.losses import appo_loss, clip_and_scale, impala_loss
+from torchbeast.learning.fused_loss import FUSED_LOSSES, fused_loss
+from torchbeast.learning.losses import Loss, appo_loss, clip_and_scale, impala_loss
+from torchbeast.learning.muon import Muon
+from torchbeast.learning.ppo import ppo_loss
 
-_LOSSES = {"impala": impala_loss, "appo": appo_loss}
+_LOSSES: dict[str, Callable[..., Loss]] = {
+    "impala": impala_loss,
+    "appo": appo_loss,
+    "ppo": ppo_loss,
+}
+# Muon leaves a layer with fewer outputs, which is taken for a head, or with fewer inputs to Adam.
+_FEWEST_OUTPUTS, _FEWEST_INPUTS = 32, 8
 
 
 class Agent(nn.Module):
@@ -27,6 +36,9 @@ class Agent(nn.Module):
     and buffers before each rollout; what it writes to itself is lost. Whatever must survive a
     restart belongs in the `state_dict`. The attribute `normalizers` is reserved.
     """
+
+    _standardizes_any_box = False
+    _is_given_standardized = False
 
     def __init__(
         self, observation_space: Space[Any], action_space: Space[Any], config: Config
@@ -40,10 +52,13 @@ class Agent(nn.Module):
             self.normalizers = Normalizers(
                 observation_space if config.normalize_observations else None,
                 config.discounting if config.normalize_returns else None,
+                self._standardizes_any_box,
             )
             if self.normalizers.observations:
                 # On the instance: `self.forward` goes through it, and `super().forward` does not.
                 self.forward = functools.partial(_normalized_forward, self)  # type: ignore[method-assign]
+                if overrides(self, "act"):
+                    self.act = functools.partial(_normalized_act, self)  # type: ignore[method-assign]
 
     def forward(self, step: Step, state: Nest) -> tuple[Output, Nest]:
         """Answers `step` [T, B, ...] from `state` [B, ...], and returns the state after it."""
@@ -74,6 +89,9 @@ class Agent(nn.Module):
     def make_optimizer(self) -> torch.optim.Optimizer:
         """Called once at each start. The run then lowers its learning rates linearly to zero."""
         config = self.config
+        if config.optimizer == "muon":
+            matrices = _hidden_matrices(self)
+            return Muon(self.parameters(), matrices, config.learning_rate, config.epsilon)
         if config.optimizer == "adam":
             return optimizers.Adam(
                 self.parameters(), config.learning_rate, eps=config.epsilon, fused=True
@@ -89,7 +107,7 @@ class Agent(nn.Module):
 
     def _loss_to_minimise(self, rollout: Rollout) -> tuple[Tensor, Mapping[str, Tensor | float]]:
         """`loss`, for a caller that needs no more than the first derivative of the scalar."""
-        if getattr(self.loss, "__func__", None) is not Agent.loss:
+        if overrides(self, "loss"):
             return self.loss(rollout)
         return self._stock_loss_to_minimise(rollout)
 
@@ -102,6 +120,7 @@ class Agent(nn.Module):
         # The plain loss is the one that explains a wrong shape.
         if (
             logits is not None
+            and self.config.loss in FUSED_LOSSES
             and suits_kernels(value)
             and suits_kernels(reward)
             and logits.shape[:-1] == value.shape == rollout.steps.first.shape
@@ -111,6 +130,12 @@ class Agent(nn.Module):
         return _LOSSES[self.config.loss](output, rollout, self.config, reward)
 
 
+def overrides(agent: object, name: str) -> bool:
+    """Whether an agent, or its class, has a method of its own in place of `Agent`'s."""
+    method = getattr(agent, name, stock := getattr(Agent, name))
+    return getattr(method, "__func__", method) is not stock
+
+
 def take_in(agent: Agent, rollout: Rollout) -> None:
     """Shows the agent a fresh rollout. This is apart from `observe`, which users replace."""
     if agent.normalizers is not None:
@@ -118,6 +143,31 @@ def take_in(agent: Agent, rollout: Rollout) -> None:
     agent.observe(rollout)
 
 
+def _hidden_matrices(agent: Agent) -> list[Tensor]:
+    """The weights of the linear and recurrent layers that are no heads."""
+    return [
+        weight
+        for layer in agent.modules()
+        if isinstance(layer, nn.Linear | nn.RNNBase | nn.RNNCellBase)
+        and not isinstance(layer, PolicyHead)
+        for weight in layer.parameters(recurse=False)
+        if weight.dim() == 2
+        and len(weight) >= _FEWEST_OUTPUTS
+        and weight.shape[1] >= _FEWEST_INPUTS
+    ]
+
+
 def _normalized_forward(agent: Any, step: Step, *arguments: Any, **options: Any) -> Any:
-    step = step._replace(observation=agent.normalizers.observation(step.observation))
+    if not agent._is_given_standardized:
+        step = step._replace(observation=agent.normalizers.observation(step.observation))
     return type(agent).forward(agent, step, *arguments, **options)
+
+
+def _normalized_act(agent: Any, step: Step, *arguments: Any, **options: Any) -> Any:
+    """A user's `act` may run the layers itself, or pass the step on to `forward`."""
+    step = step._replace(observation=agent.normalizers.observation(step.observation))
+    agent._is_given_standardized = True
+    try:
+        return type(agent).act(agent, step, *arguments, **options)
+    finally:
+        agent._is_given_standardized = False

@@ -7,9 +7,9 @@ from gymnasium import Space
 from torch import nn
 
 from torchbeast.agents.agent import Agent
-from torchbeast.agents.inputs import ImageInput, is_image
-from torchbeast.agents.networks import ImpalaResNet, Mlp, NatureCnn, SmallConv
+from torchbeast.agents.networks import ImpalaResNet, Mlp, NatureCnn, NormedMlp, SmallConv
 from torchbeast.config import Config
+from torchbeast.envs.images import image_side
 from torchbeast.errors import UsageError
 from torchbeast.importing import check_arguments, import_callable, name_of
 
@@ -26,9 +26,7 @@ def build_agent(
     action_space: Space[Any],
     config: Config,
 ) -> Agent:
-    if make is None and config.agent:
-        make = import_callable(config.agent, "--agent")
-    make = make or _stock_network(config.network, observation_space)
+    make = make or custom_agent(config) or _stock_network(config.network, observation_space)
     check_arguments(make, 3, config.agent_kwargs, "--agent_kwargs")
     agent = make(observation_space, action_space, config, **config.agent_kwargs)
     if not isinstance(agent, Agent):
@@ -36,13 +34,17 @@ def build_agent(
     return agent
 
 
+def custom_agent(config: Config) -> Callable[..., Agent] | None:
+    return import_callable(config.agent, "--agent") if config.agent else None
+
+
 def _stock_network(name: str, space: Space[Any]) -> type[Agent]:
-    side = ImageInput(space).side if is_image(space) else 0
+    side = image_side(space)
     fitting = {key: net for key, net in _IMAGE_NETWORKS.items() if side >= net.SMALLEST_SIDE}
     if name == "auto":
         return fitting.get("nature") or fitting.get("conv") or Mlp
-    if name == "mlp":
-        return Mlp
+    if name in ("mlp", "normed"):
+        return Mlp if name == "mlp" else NormedMlp
     if name not in fitting:
         raise UsageError(
             f"--network {name} needs images with sides of {_IMAGE_NETWORKS[name].SMALLEST_SIDE} "

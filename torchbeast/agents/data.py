@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchbeast.agents.distributions import Policy
+from torchbeast.learning.ppo import Anchor
 
 # A tensor, or tuples, lists and dicts of tensors to any depth. None and () have no leaves.
 Nest = Any
@@ -44,6 +45,7 @@ class Rollout(NamedTuple):
     policy_version: Tensor  # [T, B]; the rollouts that the acting weights had learned from.
     state: Nest  # [B, ...], before row 0.
     env_id: Tensor  # [B]
+    anchor: Anchor | None = None  # Private. An update sets it for --loss ppo.
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "Rollout":
         """The same rollout, with every leaf on `device`."""

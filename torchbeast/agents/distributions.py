@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from torchbeast import _core
 from torchbeast.learning.compute import suits_kernels
+from torchbeast.learning.ppo import categorical_parts
 
 # As good as minus infinity, but it gives no NaN, even in a row where every action is ruled out.
 _IMPOSSIBLE = -1e30
@@ -72,6 +73,9 @@ class Categorical:
         """Returns [...], in nats."""
         return -(self.logits.exp() * self.logits).sum(-1)
 
+    def _categorical_parts(self) -> list[Tensor]:
+        return [self.logits]
+
 
 def logits_for_kernels(policy: Policy) -> Tensor | None:
     """The logits that `policy` was given, if a kernel can stand in for it."""
@@ -91,6 +95,9 @@ class Bernoulli(torch.distributions.Bernoulli):
         """For NaN, torch's would assert, which on a GPU leaves no way to save the run."""
         draws = torch.rand(self._extended_shape(sample_shape), device=self.probs.device)
         return (draws < self.probs).to(self.probs.dtype)
+
+    def _categorical_parts(self) -> list[Tensor]:
+        return [functional.logsigmoid(torch.stack([-self.logits, self.logits], -1))]
 
 
 class Normal:
@@ -144,6 +151,9 @@ class Joint:
 
     def entropy(self) -> Tensor:
         return _total([part.entropy() for part in self._parts])
+
+    def _categorical_parts(self) -> list[Tensor]:
+        return [log_probs for part in self._parts for log_probs in categorical_parts(part)]
 
     def _as_nest(self, flat: Sequence[Tensor]) -> Any:
         leaves = zip(flat, self._shapes, strict=True)

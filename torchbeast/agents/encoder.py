@@ -8,12 +8,11 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from torchbeast.agents.data import Nest
-from torchbeast.agents.inputs import FlatInput, ImageInput, is_image
+from torchbeast.agents.inputs import FlatInput, ImageInput
 from torchbeast.agents.tanh_layers import tanh_layer
-from torchbeast.envs.spaces import flatten_space
+from torchbeast.envs.images import SMALLEST_NATURE_SIDE, SMALLEST_SIDE, image_side
+from torchbeast.envs.spaces import Leaf, flatten_space
 from torchbeast.errors import UsageError
-
-SMALLEST_SIDE, SMALLEST_NATURE_SIDE = 3, 36
 
 
 class Encoder(nn.Module):
@@ -26,16 +25,9 @@ class Encoder(nn.Module):
         self, space: Space[Any], hidden_sizes: Sequence[int] = (64, 64), *, convolve: bool = True
     ) -> None:
         super().__init__()
-        is_list = isinstance(hidden_sizes, Sequence)
-        if not is_list or not all(isinstance(size, int) and size > 0 for size in hidden_sizes):
-            raise UsageError("--agent_kwargs: hidden_sizes must be a list such as [64, 64].")
+        check_hidden_sizes(hidden_sizes)
         leaves, self._structure = flatten_space(space, "observation")
-        parts = [
-            _ImageEncoder(leaf.space)
-            if convolve and is_image(leaf.space) and ImageInput(leaf.space).side >= SMALLEST_SIDE
-            else FlatInput(leaf)
-            for leaf in leaves
-        ]
+        parts = [leaf_encoder(leaf) if convolve else FlatInput(leaf) for leaf in leaves]
         self.leaves = nn.ModuleList(parts)
         sizes = [sum(part.size for part in parts), *hidden_sizes]
         self.layers = nn.ModuleList(map(nn.Linear, sizes, hidden_sizes))
@@ -49,6 +41,17 @@ class Encoder(nn.Module):
         for layer in self.layers:
             hidden = tanh_layer(layer, hidden)
         return hidden
+
+
+def check_hidden_sizes(hidden_sizes: Any) -> None:
+    is_list = isinstance(hidden_sizes, Sequence)
+    if not is_list or not all(isinstance(size, int) and size > 0 for size in hidden_sizes):
+        raise UsageError("--agent_kwargs: hidden_sizes must be a list such as [64, 64].")
+
+
+def leaf_encoder(leaf: Leaf) -> "_ImageEncoder | FlatInput":
+    """A module that maps the leaf's values [T, B, ...] to [T, B, its `size`]."""
+    return _ImageEncoder(leaf.space) if image_side(leaf.space) >= SMALLEST_SIDE else FlatInput(leaf)
 
 
 class _ImageEncoder(nn.Module):

@@ -10,6 +10,7 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from torchbeast import _core
+from torchbeast.envs.images import has_channels_last
 from torchbeast.envs.spaces import Leaf, choices_of
 from torchbeast.learning.compute import is_plain_cpu
 
@@ -32,10 +33,6 @@ def divisor_of(space: Space[Any]) -> float:
         isinstance(space, spaces.Box) and space.dtype == np.uint8 and space.high.max() == 255
     )
     return 255 if is_pixels else 1
-
-
-def is_image(space: Space[Any]) -> bool:
-    return isinstance(space, spaces.Box) and len(space.shape) == 3
 
 
 class FlatInput(nn.Module):
@@ -65,11 +62,11 @@ class FlatInput(nn.Module):
 
 
 class ImageInput:
-    """Reads images whose channels come first, or last: after a square, or as the smaller end."""
+    """Reads images whose channels come first or last."""
 
     def __init__(self, space: Space[Any]) -> None:
         assert space.shape is not None
-        self._channels_last = space.shape[0] == space.shape[1] or space.shape[2] < space.shape[0]
+        self._channels_last = has_channels_last(space.shape)
         self.divisor = divisor_of(space)
         self.channels, self.height, self.width = (
             (space.shape[2], *space.shape[:2]) if self._channels_last else space.shape

@@ -1,6 +1,7 @@
 """The stock networks."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,16 +12,93 @@ from torch import Tensor, nn
 from torchbeast._core import Activation
 from torchbeast.agents.actor_critic import ActorCritic, with_clipped_reward
 from torchbeast.agents.conv_layers import activate, as_rows, conv_and_dense, fit_one_kernel
-from torchbeast.agents.data import Rollout, Step
-from torchbeast.agents.encoder import SMALLEST_NATURE_SIDE, SMALLEST_SIDE, Encoder
+from torchbeast.agents.data import Nest, Output, Rollout, Step
+from torchbeast.agents.encoder import Encoder, check_hidden_sizes, leaf_encoder
 from torchbeast.agents.inputs import FlatInput, ImageInput
+from torchbeast.agents.normalization import standardized_leaves
 from torchbeast.agents.plain_conv import PlainConv
 from torchbeast.agents.plain_mlp import PlainMlp
-from torchbeast.agents.policy_head import start_even
+from torchbeast.agents.policy_head import action_mask_of, start_even
 from torchbeast.config import Config
-from torchbeast.envs.spaces import flatten_actions, has_box
+from torchbeast.envs.images import SMALLEST_NATURE_SIDE, SMALLEST_SIDE
+from torchbeast.envs.spaces import flatten_actions, flatten_space, has_box
 from torchbeast.errors import UsageError
+from torchbeast.learning.fused_loss import FUSED_LOSSES
 from torchbeast.learning.sparse_conv import suits_conv_kernel
+
+_FIRST_DEVIATION = 0.5
+
+
+class NormedMlp(ActorCritic):
+    """Linear, layer norm and ReLU layers on the joined leaves of any observation.
+
+    Images are convolved first. `hidden_sizes` is by default 64 and 64, or 128 before an LSTM. If
+    `separate_value`, which by default is if there is no LSTM, the value has layers of its own,
+    twice as wide.
+    """
+
+    _standardizes_any_box = True
+
+    def __init__(
+        self,
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        config: Config,
+        hidden_sizes: Sequence[int] | None = None,
+        separate_value: bool | None = None,
+        layer_norm: bool = True,
+    ) -> None:
+        super().__init__(observation_space, action_space, config)
+        if hidden_sizes is None:
+            hidden_sizes = (128,) if config.use_lstm else (64, 64)
+        check_hidden_sizes(hidden_sizes)
+        _check_separate_value(separate_value, config)
+        leaves, self._structure = flatten_space(observation_space, "observation")
+        if config.normalize_observations:
+            leaves = standardized_leaves(leaves)
+        parts = list(map(leaf_encoder, leaves))
+        self.leaves = nn.ModuleList(parts)
+        sizes = [sum(part.size for part in parts), *hidden_sizes]
+        self.layers = _relu_layers(sizes, layer_norm)
+        self.add_heads(sizes[-1], lstm_size=sizes[-1])
+        self.value_layers = None
+        if not config.use_lstm if separate_value is None else separate_value:
+            sizes[1:] = (2 * size for size in hidden_sizes)
+            self.value_layers = _relu_layers(sizes, layer_norm)
+            self.baseline = nn.Linear(sizes[-1], 1)
+        start_even(self.baseline)
+        if self.policy.log_std is None:
+            start_even(self.policy)
+        else:
+            nn.init.constant_(self.policy.log_std, math.log(_FIRST_DEVIATION))
+
+    def forward(self, step: Step, state: Nest) -> tuple[Output, Nest]:
+        if self.value_layers is None:
+            return super().forward(step, state)
+        joined = self._joined(step)
+        value = self.baseline(self.value_layers(joined)).squeeze(-1)
+        return Output(self.policy(self.layers(joined), action_mask_of(step)), value), state
+
+    def features(self, step: Step) -> Tensor:
+        return self.layers(self._joined(step))
+
+    def _joined(self, step: Step) -> Tensor:
+        values = self._structure.flatten_up_to(step.observation)
+        parts = [encode(value) for encode, value in zip(self.leaves, values, strict=True)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+
+def _relu_layers(sizes: Sequence[int], layer_norm: bool) -> nn.Sequential:
+    layers = nn.Sequential()
+    for linear in map(nn.Linear, sizes, sizes[1:]):
+        norm = nn.LayerNorm(linear.out_features, elementwise_affine=False)
+        layers.extend([linear, norm if layer_norm else nn.Identity(), nn.ReLU()])
+    return layers
+
+
+def _check_separate_value(separate_value: bool | None, config: Config) -> None:
+    if separate_value and config.use_lstm:
+        raise UsageError("--use_lstm has one LSTM for both heads. Drop separate_value.")
 
 
 class Mlp(ActorCritic):
@@ -39,8 +117,7 @@ class Mlp(ActorCritic):
         separate_value: bool | None = None,
     ) -> None:
         super().__init__(observation_space, action_space, config)
-        if separate_value and config.use_lstm:
-            raise UsageError("--use_lstm has one LSTM for both heads. Drop separate_value.")
+        _check_separate_value(separate_value, config)
         if separate_value is None:
             separate_value = has_box(action_space) and not config.use_lstm
         convolve = config.network != "mlp"
@@ -59,7 +136,8 @@ class Mlp(ActorCritic):
         self, rollout: Rollout
     ) -> tuple[Tensor, Mapping[str, Tensor | float]]:
         # Once NumPy has seen the weights, sharding can no longer free them.
-        if not self.config.shard and (mlp := _as_plain_mlp(self)) and mlp.takes(rollout.steps):
+        has_kernel = self.config.loss in FUSED_LOSSES and not self.config.shard
+        if has_kernel and (mlp := _as_plain_mlp(self)) and mlp.takes(rollout.steps):
             return mlp.loss(rollout, self.config, self.reward(rollout))
         return super()._stock_loss_to_minimise(rollout)
 

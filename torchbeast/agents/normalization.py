@@ -11,10 +11,18 @@ from torch import Tensor, nn
 from torchbeast.agents.data import Nest, Rollout
 from torchbeast.agents.policy_head import MASK_KEY
 from torchbeast.collective.joining import world
-from torchbeast.envs.spaces import flatten_space
+from torchbeast.envs.images import (
+    SMALLEST_NATURE_SIDE,
+    SMALLEST_SIDE,
+    has_channels_last,
+    image_side,
+)
+from torchbeast.envs.spaces import Leaf, flatten_space
 
 _LIMIT = 10.0
 _EPSILON = 1e-8
+# It only keeps zero from being a divisor, so it is far below the square of any unit.
+_TINY = 1e-60
 
 
 class RunningNorm(nn.Module):
@@ -36,8 +44,33 @@ class RunningNorm(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         """Standardises `values` [..., *shape], and clamps them to [-10, 10], as float32."""
-        scaled = (values - self.mean) * (self.var + _EPSILON).rsqrt()
+        scaled = (values - self.mean) * self._safe_var().rsqrt()
         return scaled.float().clamp(-_LIMIT, _LIMIT)
+
+    def _safe_var(self) -> Tensor:
+        return self.var + _EPSILON
+
+    def _as_rows(self, values: Tensor) -> Tensor:
+        return values.reshape(-1, *self.mean.shape)
+
+
+class _AnyUnitNorm(RunningNorm):
+    """For a Box in units of any size. The pixels of an image's channel share their statistics."""
+
+    def __init__(self, leaf: Leaf) -> None:
+        shape, self._channel_dim = leaf.shape, None
+        if image_side(leaf.space) >= SMALLEST_SIDE:
+            self._channel_dim = -1 if has_channels_last(shape) else -3
+            shape = (shape[self._channel_dim], 1, 1)[: -self._channel_dim]
+        super().__init__(shape)
+
+    def _safe_var(self) -> Tensor:
+        # A constant's mean is rounded, and that error must not pass for a signal.
+        return torch.addcmul(self.var + _TINY, self.mean, self.mean, value=1e-18)
+
+    def _as_rows(self, values: Tensor) -> Tensor:
+        has_channels_first = self._channel_dim == -3 and values.dim() > 3
+        return super()._as_rows(values.movedim(-3, -1) if has_channels_first else values)
 
 
 @torch.no_grad()
@@ -46,7 +79,7 @@ def update_together(norms: Sequence[RunningNorm], batches: Sequence[Tensor]) -> 
     sums = []
     for norm, batch in zip(norms, batches, strict=True):
         # About the old mean, which all learners share, so that large values lose no precision.
-        offsets = batch.reshape(-1, *norm.mean.shape).to(norm.mean) - norm.mean
+        offsets = norm._as_rows(batch).to(norm.mean) - norm.mean
         sums.append((norm.count.new_tensor(len(offsets)), offsets.sum(0), offsets.square().sum(0)))
     learners = world()
     totals = learners.all_reduce(sums) if learners.size > 1 else sums
@@ -59,19 +92,38 @@ def update_together(norms: Sequence[RunningNorm], batches: Sequence[Tensor]) -> 
         norm.count.copy_(new_count)
 
 
+def has_units(leaf: Leaf) -> bool:
+    """A mask and booleans have none. Nor do a large image's bytes, which are divided by 255."""
+    is_pixels = leaf.dtype == np.uint8 and image_side(leaf.space) >= SMALLEST_NATURE_SIDE
+    is_mask = leaf.name.startswith(f"observation[{MASK_KEY!r}]")
+    return isinstance(leaf.space, spaces.Box) and not (is_mask or is_pixels or leaf.dtype == bool)
+
+
+def standardized_leaves(leaves: Sequence[Leaf]) -> list[Leaf]:
+    """`leaves` as they come out of the `Normalizers` for any Box."""
+
+    def as_floats(leaf: Leaf) -> Leaf:
+        space = spaces.Box(-_LIMIT, _LIMIT, leaf.shape)
+        return leaf._replace(space=space, dtype=np.dtype(np.float32))
+
+    return [as_floats(leaf) if has_units(leaf) else leaf for leaf in leaves]
+
+
 class Normalizers(nn.Module):
     """Those of --normalize_observations and --normalize_returns."""
 
-    def __init__(self, observation_space: Space[Any] | None, discount: float | None) -> None:
-        """An argument that is None turns its normaliser off."""
+    def __init__(
+        self, observation_space: Space[Any] | None, discount: float | None, any_box: bool
+    ) -> None:
+        """None turns a normaliser off. `any_box` takes in integers and tiny units too."""
         super().__init__()
         self.observations = nn.ModuleDict()
         if observation_space is not None:
             leaves, self._structure = flatten_space(observation_space, "observation")
             for position, leaf in enumerate(leaves):
-                is_real = isinstance(leaf.space, spaces.Box) and leaf.dtype.kind == "f"
-                if is_real and not leaf.name.startswith(f"observation[{MASK_KEY!r}]"):
-                    self.observations[str(position)] = RunningNorm(leaf.shape)
+                if has_units(leaf) and (any_box or leaf.dtype.kind == "f"):
+                    norm = _AnyUnitNorm(leaf) if any_box else RunningNorm(leaf.shape)
+                    self.observations[str(position)] = norm
         self.returns = None if discount is None else RunningNorm()
         self._discount = discount
         # By env, so far in its episode. Not saved, because a resume starts new episodes.
@@ -88,7 +140,7 @@ class Normalizers(nn.Module):
         if self.returns is None:
             return reward
         mean_square = self.returns.var + self.returns.mean.square()
-        return (reward * (mean_square + _EPSILON).rsqrt().to(reward)).clamp(-_LIMIT, _LIMIT)
+        return (reward * (mean_square + _TINY).rsqrt().to(reward)).clamp(-_LIMIT, _LIMIT)
 
     def update(self, rollout: Rollout, reward: Tensor) -> None:
         """`reward` is [T, B]."""

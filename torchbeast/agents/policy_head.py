@@ -113,8 +113,8 @@ class PolicyHead(nn.Linear):
 
 
 @torch.no_grad()
-def start_even(head: PolicyHead) -> None:
-    """Makes the first policy all but independent of its features."""
+def start_even(head: nn.Linear) -> None:
+    """Makes a head's first outputs all but independent of its features."""
     head.weight.mul_(0.01)
     head.bias.zero_()
 

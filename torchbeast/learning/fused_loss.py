@@ -11,11 +11,14 @@ from torch import Tensor, nn
 
 from torchbeast import _core
 from torchbeast.config import Config
+from torchbeast.learning import diagnostics
 
 if TYPE_CHECKING:
     from torchbeast.agents.data import Rollout
 
 Floats = NDArray[np.float32]
+
+FUSED_LOSSES = ("impala", "appo")
 
 
 def fused_loss(
@@ -36,7 +39,7 @@ def loss_gradients(
     """The terms of the loss, and the gradient of their sum by `logits` and by `value`."""
     of_logits, of_value = np.empty(logits.shape, np.float32), np.empty(value.shape, np.float32)
     per_step = rollout.action, rollout.log_prob, reward, rollout.terminated, rollout.valid
-    terms = _core.write_loss_gradients(
+    terms, figures = _core.write_loss_gradients(
         logits,
         value,
         *(tensor.numpy(force=True) for tensor in per_step),
@@ -44,10 +47,12 @@ def loss_gradients(
         config.trace_lambda,
         config.baseline_cost,
         config.entropy_cost,
-        config.clip_ratio * (config.loss == "appo"),
+        config.clip_ratio,
+        config.loss == "appo",
         of_logits,
         of_value,
     )
+    diagnostics.report(*figures)
     names = "pg_loss", "baseline_loss", "entropy_loss"
     return dict(zip(names, terms, strict=True)), of_logits, of_value
 

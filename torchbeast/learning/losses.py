@@ -8,15 +8,13 @@ from torch import Tensor
 
 from torchbeast.config import Config
 from torchbeast.errors import UsageError
-from torchbeast.learning.vtrace import vtrace, vtrace_errors
+from torchbeast.learning import diagnostics
+from torchbeast.learning.vtrace import vtrace_errors
 
 if TYPE_CHECKING:
     from torchbeast.agents.data import Output, Rollout
 
 Loss = tuple[Tensor, dict[str, Tensor]]
-
-# The largest weight that APPO gives a step ("dual clip": Ye et al. 2020, arXiv:1912.09729).
-_MAX_LOG_RATIO = 3.0
 
 
 def impala_loss(
@@ -30,11 +28,10 @@ def impala_loss(
         config: gives the discount, the costs, and the clipping and scale of rewards.
         reward: [T, B], the result of each action, to use as it is in place of the env's.
     """
-    log_prob = _log_prob(output, rollout)
-    target, advantage = vtrace(
-        *_trace_inputs(log_prob, output, rollout, config, reward), trace_lambda=config.trace_lambda
-    )
-    return _with_other_terms(-(log_prob * advantage).sum(), target, output, rollout, config)
+    log_prob = log_prob_of(output, rollout)
+    target, advantage, weight = errors_of(log_prob, output, rollout, config, reward)
+    pg_loss = -(log_prob * (weight * advantage)).sum()
+    return with_other_terms(pg_loss, log_prob - rollout.log_prob, target, output, rollout, config)
 
 
 def appo_loss(
@@ -44,16 +41,19 @@ def appo_loss(
 
     The ratio is to the policy that acted. The arguments are those of `impala_loss`.
     """
-    log_prob = _log_prob(output, rollout)
+    log_prob = log_prob_of(output, rollout)
     # The ratio below is the importance weight, so the advantage must not have one too.
-    target, advantage, _ = vtrace_errors(
-        *_trace_inputs(log_prob, output, rollout, config, reward), 1.0, 1.0, config.trace_lambda
-    )
-    advantage = advantage.where(rollout.valid, 0.0)
-    ratio = (log_prob - rollout.log_prob).clamp(max=_MAX_LOG_RATIO).exp()
-    clipped = ratio.clamp(1 - config.clip_ratio, 1 + config.clip_ratio)
-    pg_loss = -torch.minimum(ratio * advantage, clipped * advantage).sum()
-    return _with_other_terms(pg_loss, target, output, rollout, config)
+    target, advantage, _ = errors_of(log_prob, output, rollout, config, reward)
+    log_ratio, advantage = log_prob - rollout.log_prob, advantage.where(rollout.valid, 0.0)
+    pg_loss = -clipped_objective(log_ratio, advantage, config.clip_ratio).sum()
+    return with_other_terms(pg_loss, log_ratio, target, output, rollout, config)
+
+
+def clipped_objective(log_ratio: Tensor, advantage: Tensor, clip_ratio: float) -> Tensor:
+    """PPO's, with a largest ratio ("dual clip": Ye et al. 2020, arXiv:1912.09729). All [T, B]."""
+    ratio = log_ratio.clamp(max=diagnostics.MAX_LOG_RATIO).exp()
+    clipped = ratio.clamp(1 - clip_ratio, 1 + clip_ratio)
+    return torch.minimum(ratio * advantage, clipped * advantage)
 
 
 def clip_and_scale(reward: Tensor, config: Config) -> Tensor:
@@ -61,30 +61,45 @@ def clip_and_scale(reward: Tensor, config: Config) -> Tensor:
     return clipped * config.reward_scale
 
 
-def _log_prob(output: "Output", rollout: "Rollout") -> Tensor:
+def log_prob_of(output: "Output", rollout: "Rollout") -> Tensor:
+    """[T, B]: of the rollout's actions, under the output's policy."""
     # The policy has a row T, which no action answers: repeat one, and drop the result.
     action = optree.tree_map(lambda leaf: torch.cat([leaf, leaf[-1:]]), rollout.action)
     return output.policy.log_prob(action)[:-1]
 
 
-def _trace_inputs(
+def errors_of(
     log_prob: Tensor, output: "Output", rollout: "Rollout", config: Config, reward: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
+    """V-trace's targets, advantages and weights, each [T, B], for the policy of `log_prob`."""
     if reward is None:
-        if config.normalize_returns:
+        # Beside ppo, which normalises by default, the caller is a user's loop with its own loss.
+        if config.normalize_returns and config.loss != "ppo":
             raise UsageError(
                 "--normalize_returns is on, so give the loss reward=self.reward(rollout)."
             )
         reward = clip_and_scale(rollout.steps.reward[1:], config)
     discount = torch.where(rollout.terminated, 0.0, config.discounting)
-    return log_prob.detach() - rollout.log_prob, reward, discount, output.value, rollout.valid
+    log_rho = log_prob.detach() - rollout.log_prob
+    return vtrace_errors(
+        log_rho, reward, discount, output.value, rollout.valid, 1.0, 1.0, config.trace_lambda
+    )
 
 
-def _with_other_terms(
-    pg_loss: Tensor, target: Tensor, output: "Output", rollout: "Rollout", config: Config
+def with_other_terms(
+    pg_loss: Tensor,
+    log_ratio: Tensor,
+    target: Tensor,
+    output: "Output",
+    rollout: "Rollout",
+    config: Config,
+    value_weight: Tensor | float = 1.0,
 ) -> Loss:
+    """Adds the value's and the entropy's. `log_ratio` and `target` are [T, B]."""
+    value, entropy, valid = output.value[:-1], output.policy.entropy()[:-1], rollout.valid
+    diagnostics.report_steps(entropy, log_ratio, target, value, valid, config.clip_ratio)
     # At an invalid step the value error is zero already.
-    baseline_loss = 0.5 * config.baseline_cost * (target - output.value[:-1]).square().sum()
-    entropy_loss = -config.entropy_cost * (output.policy.entropy()[:-1] * rollout.valid).sum()
+    baseline_loss = 0.5 * config.baseline_cost * (value_weight * (target - value).square()).sum()
+    entropy_loss = -config.entropy_cost * (entropy * valid).sum()
     terms = {"pg_loss": pg_loss, "baseline_loss": baseline_loss, "entropy_loss": entropy_loss}
     return pg_loss + baseline_loss + entropy_loss, terms

@@ -13,7 +13,7 @@ from torch import Tensor, nn, optim
 _ONE = torch.ones((), device="cpu")
 
 
-class _Undecorated(optim.Optimizer):
+class Undecorated(optim.Optimizer):
     add_param_group = inspect.unwrap(optim.Optimizer.add_param_group)
     state_dict = inspect.unwrap(optim.Optimizer.state_dict)
     load_state_dict = inspect.unwrap(optim.Optimizer.load_state_dict)
@@ -28,7 +28,7 @@ class _Undecorated(optim.Optimizer):
                 parameter.grad = None
 
 
-class Adam(_Undecorated, optim.Adam):
+class Adam(Undecorated, optim.Adam):
     """On the CPU it calls the fused kernel itself, without torch's sorting by device and dtype."""
 
     _plain_step = inspect.unwrap(optim.Adam.step)
@@ -66,7 +66,7 @@ class Adam(_Undecorated, optim.Adam):
         return None
 
 
-class RMSprop(_Undecorated, optim.RMSprop):
+class RMSprop(Undecorated, optim.RMSprop):
     """While `found_inf` is a tensor, a step changes nothing if that is 1, and never reads it."""
 
     _plain_step = inspect.unwrap(optim.RMSprop.step)

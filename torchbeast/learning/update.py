@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -14,7 +14,11 @@ from torchbeast.collective.strategies.local_steps import LocalSteps
 from torchbeast.collective.strategies.strategy import Strategy, Tally, can_skip_on_device
 from torchbeast.collective.strategies.summed_gradients import SummedGradients
 from torchbeast.config import Config
+from torchbeast.learning import diagnostics
 from torchbeast.learning.graphed_steps import GraphedSteps, Pause
+from torchbeast.learning.losses import errors_of, log_prob_of
+from torchbeast.learning.minibatches import minibatches
+from torchbeast.learning.ppo import AdvantageSize, Anchor
 from torchbeast.learning.readings import Readings, read, readings_of
 
 if TYPE_CHECKING:
@@ -39,7 +43,11 @@ class Updater:
         progress: Progress,
     ) -> None:
         self.agent = agent
-        self._max_grad_norm = config.grad_norm_clipping
+        self._config, self._max_grad_norm = config, config.grad_norm_clipping
+        self._is_alone = channel.size == 1
+        self.advantage_size = None
+        if config.loss == "ppo":
+            self.advantage_size = AdvantageSize(next(agent.parameters()).device)
         self.strategy = _make_strategy(agent, config, channel, hosts, progress)
         self._optimizer = self.strategy.optimizer
         self._factor = lambda _updates: max(0.0, 1.0 - progress.share_done())
@@ -70,10 +78,12 @@ class Updater:
             for name in names[:1]
         ]
 
-    def update(self, parts: Iterable["Rollout"]) -> list[tuple[dict[str, float], bool]]:
-        """A step on each part: this learner's metrics, and whether the weights were changed."""
-        rates, steps = [], []
-        for part in parts:
+    def update(self, rollout: "Rollout") -> list[tuple[dict[str, float], bool]]:
+        """For each minibatch: this learner's metrics, and whether its step changed the weights."""
+        rates, steps, config = [], [], self._config
+        if self.advantage_size:
+            rollout = rollout._replace(anchor=self._anchor(rollout, self.advantage_size))
+        for part in minibatches(rollout, config.epochs, config.minibatches, self._is_alone):
             rates.append(self._optimizer.param_groups[0]["lr"])
             steps.append(self._step(part))
             if steps[-1].may_have_stepped:
@@ -92,11 +102,13 @@ class Updater:
             "model_state_dict": self.agent.state_dict(),
             "optimizer_state_dict": self.strategy.optimizer_state(),
             "scheduler_state_dict": self._scheduler.state_dict(),
-        }
+        } | ({"advantage_sums": self.advantage_size.sums} if self.advantage_size else {})
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Restores all but the agent. Hyperparameters stay those of this run's settings."""
         self.strategy.load_optimizer_state(saved["optimizer_state_dict"]["state"])
+        if self.advantage_size and "advantage_sums" in saved:
+            self.advantage_size.sums.copy_(saved["advantage_sums"])
         for group in self._optimizer.param_groups:
             # RMSprop makes this only at its first step, and only if it has momentum then.
             for state in (self._optimizer.state.get(p, {}) for p in group["params"]):
@@ -106,6 +118,16 @@ class Updater:
         self._scheduler = torch.optim.lr_scheduler.LambdaLR(
             self._optimizer, self._factor, saved["scheduler_state_dict"]["last_epoch"] - 1
         )
+
+    @torch.no_grad()
+    def _anchor(self, rollout: "Rollout", size: AdvantageSize) -> Anchor:
+        with _as_learning():
+            output, _ = self.agent(rollout.steps, rollout.state)
+            log_prob, reward = log_prob_of(output, rollout), self.agent.reward(rollout)
+            _, advantage, _ = errors_of(log_prob, output, rollout, self._config, reward)
+        size.add(advantage, rollout.valid)
+        share_left = torch.full_like(log_prob, self._factor(0))
+        return Anchor(log_prob, size.value.expand_as(log_prob), share_left)
 
     def _step(self, rollout: "Rollout") -> Readings:
         if self._graphed_step is None:
@@ -120,11 +142,18 @@ class Updater:
         return readings_of(self.strategy.step_here(compute_loss, self._max_grad_norm))
 
     def _loss(self, rollout: "Rollout") -> tuple[torch.Tensor, Mapping[str, Any]]:
-        try:
-            return self.agent._loss_to_minimise(rollout)
-        except Exception as error:
-            error.add_note("This was raised in the learner, by the agent's loss.")
-            raise
+        with _as_learning(), diagnostics.collecting() as figures:
+            loss, metrics = self.agent._loss_to_minimise(rollout)
+        return loss, {**figures, **metrics}
+
+
+@contextlib.contextmanager
+def _as_learning() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note("This was raised in the learner, by the agent's loss.")
+        raise
 
 
 def _make_strategy(

@@ -106,6 +106,10 @@ class Metrics:
         for name, value in values.items():
             self.add_sum(name, float(value), 1)
 
+    def drop_values(self, name: str) -> None:
+        """Those since the last row."""
+        self._report.values.pop(name, None)
+
     def add_sum(self, name: str, total: float, count: int) -> None:
         so_far = self._report.values.setdefault(name, [0.0, 0])
         so_far[0] += total

@@ -6,7 +6,7 @@ import math
 import sys
 import textwrap
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from rich.text import Text
 
 from torchbeast.journal import LOG_FORMAT
 from torchbeast.runs.bottleneck import ADVICE, Bottleneck
+from torchbeast.runs.symptoms import Symptom
 
 _LINE_SECONDS = 5.0
 _BAR_SECONDS = 0.5
@@ -39,6 +40,7 @@ class Progress:
             self._logger.addHandler(handler)
         self._last_line = (time.monotonic(), step)
         self._bottleneck = Bottleneck(time.time())
+        self._named: set[str] = set()
 
     def say(self, message: str, level: int = logging.INFO) -> None:
         self._logger.log(level, "%s", message, stacklevel=3)
@@ -46,23 +48,32 @@ class Progress:
             console = self._bar.console
             console.out(_wrap(message, console.width), highlight=False)
 
-    def show(self, row: Mapping[str, Any]) -> None:
+    def show(self, row: Mapping[str, Any], symptoms: Sequence[Symptom]) -> None:
+        """A symptom gets one warning, and stays in the status for as long as it lasts."""
         step = row["step"]
         self._bottleneck.add(row)
+        for symptom in symptoms:
+            if symptom.name not in self._named:
+                self._named.add(symptom.name)
+                self.say(f"Step {step}: {symptom}.", logging.WARNING)
+        trouble = f"Symptoms: {'; '.join(map(str, symptoms))}." * bool(symptoms)
         if self._bar:
-            status = f"{self._status(row)}.\nFor speed, {ADVICE[self._bottleneck.stage]}."
+            advice = ADVICE[self._bottleneck.stage]
+            status = f"{self._status(row)}.\nFor speed, {advice}.\n{trouble}".strip()
             self._bar.update(self._task, completed=step, description=status)
         then, step_then = self._last_line
         if (seconds := time.monotonic() - then) >= _LINE_SECONDS:
-            self._logger.info("%s", self._line(row, (step - step_then) / seconds))
+            self._logger.info("%s", self._line(row, (step - step_then) / seconds, trouble))
             self._last_line = (time.monotonic(), step)
 
-    def _line(self, row: Mapping[str, Any], rate: float) -> str:
+    def _line(self, row: Mapping[str, Any], rate: float, trouble: str) -> str:
         start = f"{row['step']} @ {rate:.1f} SPS."
         if self._status_line == "short":
             done = min(1, row["step"] / self._total_steps)
             advice = ADVICE[self._bottleneck.stage]
-            return f"Step {start} {done:.0%} done. {self._status(row)} ({advice})."
+            return (
+                f"Step {start} {done:.0%} done. {self._status(row)} ({advice}). {trouble}".strip()
+            )
         numbers = {name: value for name, value in row.items() if isinstance(value, float)}
         stats = ", ".join(f"{k} = {v:.5g}" for k, v in numbers.items() if not k.startswith("_"))
         if self._status_line == "monobeast":

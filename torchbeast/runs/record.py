@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torchbeast.config import Config
@@ -15,6 +15,7 @@ from torchbeast.runs.log_files import LogFiles
 from torchbeast.runs.metadata import now, starting_metadata, write_metadata
 from torchbeast.runs.metrics import Metrics
 from torchbeast.runs.progress import Progress
+from torchbeast.runs.symptoms import Symptom
 from torchbeast.runs.tensorboard_events import TensorBoard
 from torchbeast.runs.trackers import Feed
 from torchbeast.runs.wandb_run import WeightsAndBiases
@@ -47,7 +48,7 @@ class Record:
             run = functools.partial(WeightsAndBiases, self._path, self._metadata)
             self._feeds.append(Feed("Weights & Biases", run, self.progress.say))
 
-    def write_row(self, values: Mapping[str, Any]) -> dict[str, Any]:
+    def write_row(self, values: Mapping[str, Any], symptoms: Sequence[Symptom]) -> dict[str, Any]:
         """Returns the row as it was written."""
         self._lease.check()
         was_behind = self._log.error is not None
@@ -55,7 +56,7 @@ class Record:
         if (error := self._log.error) and not was_behind:
             words = f"Cannot write {error.filename}: {error.strerror}."
             self.progress.say(f"{words} Rows wait until there is room.", logging.WARNING)
-        self.progress.show(row)
+        self.progress.show(row, symptoms)
         for feed in self._feeds:
             feed.add(row)
         return row

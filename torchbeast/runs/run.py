@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsFloat
 
 from torchbeast._core import RolloutSummary
 from torchbeast.agents.agent import take_in
@@ -16,12 +16,13 @@ from torchbeast.collective.group import Group, gather_json
 from torchbeast.config import Config
 from torchbeast.errors import SaveError, UsageError
 from torchbeast.journal import MAX_MESSAGES, Journal, Message
-from torchbeast.learning.minibatches import minibatches
+from torchbeast.learning import diagnostics
 from torchbeast.learning.timing import Times, span
 from torchbeast.learning.update import Updater
 from torchbeast.runs.consensus import ROW_SECONDS, Consensus
 from torchbeast.runs.metrics import Metrics
 from torchbeast.runs.record import Record
+from torchbeast.runs.symptoms import Symptoms
 from torchbeast.runs.trace import Trace
 
 MAX_SKIPS_IN_A_ROW = 100
@@ -57,6 +58,8 @@ class Run:
         self._unsent: deque[Message] = deque(maxlen=MAX_MESSAGES)
         self._owes_sync = False
         self._skips_in_a_row = 0
+        self._symptoms = Symptoms(updater.agent, is_trained=bool(metrics.steps or config.init_from))
+        self._logged_by_user: set[str] = set()
 
     @property
     def is_finished(self) -> bool:
@@ -98,6 +101,7 @@ class Run:
     def take_in(self, rollout: Rollout, summary: RolloutSummary, times: Times) -> None:
         self.metrics.add_times(times)
         self.metrics.add_rollout(summary, rollout.env_id)
+        self._symptoms.add_rollout(rollout, summary.valid_steps)
         self._owes_sync = True
         if self.trace:
             self.trace.note_rollout()
@@ -107,12 +111,16 @@ class Run:
             if info[key].dim() == 2:
                 total, count = info[key][1:].double().sum(), info[f"_{key}"][1:].sum()
                 self.metrics.add_sum(f"info/{key}", float(total), int(count))
+        self._share_advantage_size()
         take_in(self._updater.agent, rollout)
 
+    def _share_advantage_size(self) -> None:
+        if size := self._updater.advantage_size:
+            size.share(self._learners)
+
     def update(self, rollout: Rollout) -> dict[str, float]:
-        parts = minibatches(rollout, self.config.epochs, self.config.minibatches)
         with span("learning"):
-            results = self._updater.update(parts)
+            results = self._updater.update(rollout)
         self._owes_sync = False
         steps = [self._count_step(*result) for result in results]
         if len(steps) == 1:
@@ -120,13 +128,21 @@ class Run:
         names = dict.fromkeys(name for values in steps for name in values)
         return {name: statistics.mean(s[name] for s in steps if name in s) for name in names}
 
+    def log(self, values: Mapping[str, SupportsFloat]) -> None:
+        """A user's column takes the place of a diagnostic of the same name."""
+        for name in (values.keys() & diagnostics.COLUMNS) - self._logged_by_user:
+            self._logged_by_user.add(name)
+            self.metrics.drop_values(name)
+        self.metrics.add_values(values)
+
     def _count_step(self, values: dict[str, float], is_applied: bool) -> dict[str, float]:
+        logged = {name: x for name, x in values.items() if name not in self._logged_by_user}
         if is_applied:
-            self.metrics.add_values(values)
+            self.metrics.add_values(logged)
             self.metrics.updates += 1
             self._skips_in_a_row = 0
         elif not math.isfinite(values["grad_norm"]):
-            self.metrics.add_values(values)
+            self.metrics.add_values(logged)
             self._count_skip()
         return values
 
@@ -200,8 +216,10 @@ class Run:
     def _leave_together(self) -> None:
         # If this rank alone broke out of its loop, it must do what the others do until they hear.
         self._consensus.leave()
-        if self.keep_up() and (normalizers := self._updater.agent.normalizers) is not None:
-            normalizers.update_with_nothing()
+        if self.keep_up():
+            self._share_advantage_size()
+            if (normalizers := self._updater.agent.normalizers) is not None:
+                normalizers.update_with_nothing()
         while not self._consensus.are_all_leaving:
             self._updater.strategy.sync()
 
@@ -225,7 +243,9 @@ class Run:
                     "The log's skipped_updates counts them.",
                     logging.WARNING,
                 )
-            self.last_row = self._record.write_row(row) if self._record else row
+            self._symptoms.add_row(row)
+            record = self._record
+            self.last_row = record.write_row(row, self._symptoms.current) if record else row
 
     def _save(self) -> bool:
         self._consensus.note_save()

@@ -1,6 +1,6 @@
 """`torchbeast plot`: learning curves, with the mean and the range of runs that differ in seed."""
 
-import os
+import math
 import sys
 import textwrap
 from collections.abc import Sequence
@@ -10,16 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchbeast.command_settings import PlotCommand
-from torchbeast.config import Config
-from torchbeast.errors import UsageError
-from torchbeast.runs.directory import CHECKPOINT, RECENT, places_of
 from torchbeast.runs.files import replace_atomically
 from torchbeast.trained.curves import group_runs
+from torchbeast.trained.logs import PLOT_FORMATS
 from torchbeast.trained.outputs import check_output, require
-from torchbeast.trained.series import NoValues, Series, Values, read_series
+from torchbeast.trained.series import Series, Values, read_each, read_series
 
-_LOG = "logs.csv"
-_FORMATS = (".png", ".svg", ".pdf")
 _SECONDS_IN = {"hours": 3600, "minutes": 60, "seconds": 1}
 _LABEL_WIDTH = 90
 # Labels are the user's text, in which $ opens no formula. It stays text in the file, too.
@@ -34,47 +30,18 @@ class Curve(NamedTuple):
 
 def plot_runs(runs: Sequence[str], command: PlotCommand) -> Path:
     require("matplotlib", "A plot")
-    output = check_output(command.output, "--output", _FORMATS)
-    _draw(read_curves(runs, command), command, output)
+    output = check_output(command.output, "--output", PLOT_FORMATS)
+    _draw({name: read_curves(runs, name, command) for name in command.column}, command, output)
     return output
 
 
-def read_curves(runs: Sequence[str], command: PlotCommand) -> list[Curve]:
-    series, gaps = {}, []
-    for run in runs:
-        try:
-            # SAVEDIR/* names one run twice, through `latest`.
-            if (log := _find_log(run)) not in series:
-                series[log] = read_series(log, command)
-        except NoValues as error:
-            gaps.append(error)
-    if not series:
-        raise gaps[0]
-    for gap in gaps:
-        print(f"Left out: {gap}", file=sys.stderr)
+def read_curves(runs: Sequence[str], column: str, command: PlotCommand) -> list[Curve]:
+    by_time = command.x == "time"
+    series = read_each(runs, lambda log: read_series(log, column, by_time, command.points))
     return [
         _join(label, {log: series[log] for log in logs}, command.points)
         for label, logs in group_runs(list(series))
     ]
-
-
-def _find_log(run: str) -> Path:
-    savedir = Config().savedir
-    places = places_of(run, savedir)
-    for log in map(_log_of, places):
-        if os.path.isfile(log) and log.suffix.lower() not in _FORMATS:  # noqa: PTH113
-            return log.parent.resolve() / log.name
-    # SAVEDIR/* also names runs that died as they started, and earlier plots.
-    error = NoValues if any(map(os.path.exists, places)) else UsageError
-    raise error(f"There is no {_LOG} in {run}. Give run directories, as in {savedir}/*.")
-
-
-def _log_of(path: Path) -> Path:
-    if os.path.isdir(path):  # noqa: PTH112
-        return path / _LOG
-    if path.suffix == Path(CHECKPOINT).suffix:
-        return (path.parent if path.parent.name == RECENT else path).with_name(_LOG)
-    return path
 
 
 def _join(label: str, runs: dict[Path, Series], points: int) -> Curve:
@@ -96,31 +63,45 @@ def _join(label: str, runs: dict[Path, Series], points: int) -> Curve:
     return Curve(f"{label} (mean and range of {len(runs)} runs)", x, y)
 
 
-def _draw(curves: list[Curve], command: PlotCommand, output: Path) -> None:
+def _draw(panels: dict[str, list[Curve]], command: PlotCommand, output: Path) -> None:
+    """A panel for each column, on one sheet with one legend."""
     import matplotlib  # An extra.
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 
+    curves = [curve for panel in panels.values() for curve in panel]
     unit, size = "steps", 1
     if command.x == "time":
         longest = max(curve.x[-1] for curve in curves)
         unit = next((name for name, size in _SECONDS_IN.items() if longest > 3 * size), "seconds")
         size = _SECONDS_IN[unit]
-    labels = [textwrap.fill(curve.label, _LABEL_WIDTH) for curve in curves]
+    lines: dict[str, Any] = dict.fromkeys(curve.label for curve in curves)
+    labels = [textwrap.fill(label, _LABEL_WIDTH) for label in lines]
+    across = math.ceil(math.sqrt(len(panels)))
+    down = math.ceil(len(panels) / across)
     with matplotlib.rc_context(_STYLE):
         legend_inches = 0.22 * sum(label.count("\n") + 1 for label in labels)
-        figure = Figure((8, 4.5 + legend_inches), dpi=150, layout="constrained")
-        axes, lines = figure.subplots(), []
-        for number, (_, x, y) in enumerate(curves):
-            # There are ten colours.
-            dashes = ("-", "--", ":", "-.")[number // 10 % 4]
-            marker = "o" if len(x) == 1 else ""
-            lines += axes.plot(x / size, y.mean(0), dashes + marker, color=f"C{number}")
-            axes.fill_between(x / size, y.min(0), y.max(0), color=f"C{number}", alpha=0.2, lw=0)
-        axes.set(xlabel=unit, ylabel=command.column)
-        axes.grid(alpha=0.3)
-        if command.x == "steps":
-            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        figure.legend(lines, labels, loc="outside lower left", frameon=False)
+        inches = max(8, 4 * across), max(4.5, 3 * down) + legend_inches
+        figure = Figure(inches, dpi=150, layout="constrained")
+        for place, (column, panel) in enumerate(panels.items(), 1):
+            axes = figure.add_subplot(down, across, place)
+            for label, x, y in panel:
+                lines[label] = _draw_curve(axes, x / size, y, list(lines).index(label))
+            axes.set(xlabel=unit, ylabel=column)
+            axes.grid(alpha=0.3)
+            if command.x == "steps":
+                axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+            # It has no lower bound, and one wild row would flatten the rest.
+            if column == "explained_variance" and axes.get_ylim()[0] < -1:
+                axes.set_ylim(-1.05, 1.05)
+        figure.legend(list(lines.values()), labels, loc="outside lower left", frameon=False)
         with replace_atomically(output) as file:
             figure.savefig(file, format=output.suffix[1:].lower())
+
+
+def _draw_curve(axes: Any, x: Values, y: Values, number: int) -> Any:
+    # There are ten colours.
+    dashes = ("-", "--", ":", "-.")[number // 10 % 4]
+    marker = "o" if len(x) == 1 else ""
+    axes.fill_between(x, y.min(0), y.max(0), color=f"C{number}", alpha=0.2, lw=0)
+    return axes.plot(x, y.mean(0), dashes + marker, color=f"C{number}")[0]

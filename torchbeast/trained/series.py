@@ -1,16 +1,27 @@
-"""One column of one run, against its steps or its time."""
+"""One column of a run, against its steps or its time."""
 
 import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from torchbeast.command_settings import PlotCommand
-from torchbeast.errors import UsageError, did_you_mean
-from torchbeast.trained.logs import Columns, read_log
+from torchbeast.errors import did_you_mean
+from torchbeast.trained.logs import Columns, NoValues, find_log, read_log
 
 Values = np.typing.NDArray[np.float64]
+T = TypeVar("T")
+
+
+class Rows(NamedTuple):
+    """The rows of a log that have a value of one column. Each field is [rows]."""
+
+    step: Values
+    seconds: Values  # Of training.
+    value: Values
+    weight: Values
+    total_episodes: Values  # NaN if the log does not say.
 
 
 class Series(NamedTuple):
@@ -18,46 +29,51 @@ class Series(NamedTuple):
     y: Values  # [points]
 
 
-class NoValues(UsageError):
-    """The run has logged no value of the column."""
+def read_each(runs: Sequence[str], read: Callable[[Path], T]) -> dict[Path, T]:
+    """By log. It names the runs that have no values and leaves them out, unless all are such."""
+    found, gaps = {}, []
+    for run in runs:
+        try:
+            # SAVEDIR/* names one run twice, through `latest`.
+            if (log := find_log(run)) not in found:
+                found[log] = read(log)
+        except NoValues as error:
+            gaps.append(error)
+    if not found:
+        raise gaps[0]
+    for gap in gaps:
+        print(f"Left out: {gap}", file=sys.stderr)
+    return found
 
 
-def read_series(log: Path, command: PlotCommand) -> Series:
-    column = command.column
+def read_rows(log: Path, column: str, needs_time: bool = False) -> Rows:
     # A mean over episodes counts as often as its row has episodes.
     stem, slash, task = column.partition("/")
     weight = (
         f"episodes{slash}{task}" if stem in ("mean_episode_return", "mean_episode_length") else ""
     )
-    axis = ["step", "_time", "steps_per_second"] if command.x == "time" else ["step"]
-    columns, names = read_log(log, {"_tick", *axis, column, weight} - {""})
-    for name in (*axis[:2], column):
+    wanted = {"step", "_time", "steps_per_second", "total_episodes", column, weight} - {""}
+    columns, names = read_log(log, wanted)
+    for name in ("step", *["_time"] * needs_time, column):
         if name not in columns:
             hint = did_you_mean(name, names) or f" It has {', '.join(names)}."
             raise NoValues(f"{log} has no column {name}.{hint}")
-    columns = _in_order(columns, log)
-    x = columns["step"] if command.x == "steps" else _seconds_of_training(columns)
-    y = columns[column]
-    weights = np.fmax(columns.get(weight, np.ones_like(x)), 1)
-    if not (is_known := np.isfinite(x) & np.isfinite(y)).any():
+    if not (is_known := np.isfinite(columns[column])).any():
         raise NoValues(f"{log} has no value of {column} yet. Choose another --column.")
-    return _binned(x[is_known], y[is_known], weights[is_known], command.points)
+    unknown = np.full(len(is_known), np.nan)
+    fields = (
+        columns["step"],
+        _seconds_of_training(columns) if "_time" in columns else unknown,
+        columns[column],
+        np.fmax(columns.get(weight, unknown), 1),
+        columns.get("total_episodes", unknown),
+    )
+    return Rows._make(field[is_known] for field in fields)
 
 
-def _in_order(columns: Columns, log: Path) -> Columns:
-    """As they were written, however a spreadsheet sorted them, and only the run's last start."""
-    order = np.argsort(columns.get("_tick", columns["step"]), kind="stable")
-    order = order[np.isfinite(columns["step"][order])]
-    # The 2019 monobeast began again at step 0 when it was given an xpid twice.
-    if (falls := np.flatnonzero(np.diff(steps := columns["step"][order]) < 0)).size:
-        print(
-            f"{log} goes back to step {steps[falls[-1] + 1]:.0f}. The later rows count.",
-            file=sys.stderr,
-        )
-        limits = np.full_like(steps, np.inf)
-        limits[falls] = steps[falls + 1]
-        order = order[steps < np.minimum.accumulate(limits[::-1])[::-1]]
-    return {name: values[order] for name, values in columns.items()}
+def read_series(log: Path, column: str, by_time: bool, points: int) -> Series:
+    rows = read_rows(log, column, by_time)
+    return _binned(rows.seconds if by_time else rows.step, rows.value, rows.weight, points)
 
 
 def _seconds_of_training(columns: Columns) -> Values:

@@ -33,7 +33,7 @@ py::tuple write_loss_gradients(const Floats& logits, const Floats& value,
                                const Floats& reward, const Array<bool>& terminated,
                                const Array<bool>& valid, float discount, float trace_lambda,
                                float baseline_cost, float entropy_cost, float clip_ratio,
-                               Floats& logits_gradient, Floats& value_gradient) {
+                               bool is_appo, Floats& logits_gradient, Floats& value_gradient) {
   require(logits.ndim() == 3 && logits.shape(0) > 0 && logits.shape(2) > 0);
   const py::ssize_t length = logits.shape(0) - 1;
   const py::ssize_t width = logits.shape(1);
@@ -47,9 +47,11 @@ py::tuple write_loss_gradients(const Floats& logits, const Floats& value,
       stock_loss({static_cast<size_t>(length), static_cast<size_t>(width),
                   static_cast<size_t>(logits.shape(2)), logits.data(), value.data(), action.data(),
                   acting_log_prob.data(), reward.data(), terminated.data(), valid.data(), discount,
-                  trace_lambda, baseline_cost, entropy_cost, clip_ratio},
+                  trace_lambda, baseline_cost, entropy_cost, clip_ratio, is_appo},
                  logits_gradient.mutable_data(), value_gradient.mutable_data());
-  return py::make_tuple(terms.policy, terms.baseline, terms.entropy);
+  return py::make_tuple(py::make_tuple(terms.policy, terms.baseline, terms.entropy),
+                        py::make_tuple(terms.mean_entropy, terms.approx_kl, terms.clip_fraction,
+                                       terms.explained_variance));
 }
 
 void use_instruction_set(InstructionSet chosen) {
@@ -75,7 +77,8 @@ void bind_kernels(py::module_& module) {
              py::arg("action"), py::arg("acting_log_prob"), py::arg("reward"),
              py::arg("terminated"), py::arg("valid"), py::arg("discount"), py::arg("trace_lambda"),
              py::arg("baseline_cost"), py::arg("entropy_cost"), py::arg("clip_ratio"),
-             py::arg("logits_gradient").noconvert(), py::arg("value_gradient").noconvert());
+             py::arg("is_appo"), py::arg("logits_gradient").noconvert(),
+             py::arg("value_gradient").noconvert());
 }
 
 }  // namespace torchbeast

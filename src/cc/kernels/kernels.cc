@@ -13,7 +13,7 @@ namespace {
 
 // As in agents/distributions.py: minus infinity, without its NaN.
 constexpr float kImpossible = -1e30F;
-// As in learning/losses.py.
+// As in learning/diagnostics.py.
 constexpr float kMaxLogRatio = 3;
 
 // For |x| < 80, in arithmetic that a compiler can vectorise: 2^n times a Taylor series.
@@ -71,6 +71,23 @@ class Softmax {
   float log_total_ = 0;
 };
 
+class Moments {
+ public:
+  void add(double value) {
+    count_ += 1;
+    sum_ += value;
+    squares_ += value * value;
+  }
+
+  double mean() const { return sum_ / std::max(count_, 1.0); }
+  double variance() const { return (squares_ / std::max(count_, 1.0)) - (mean() * mean()); }
+
+ private:
+  double count_ = 0;
+  double sum_ = 0;
+  double squares_ = 0;
+};
+
 // Of -advantage * log_prob(action) - entropy_cost * entropy. Returns the entropy.
 float write_policy_gradient(const Softmax& policy, const LossInputs& in, size_t cell,
                             float advantage, float* gradient) {
@@ -115,6 +132,11 @@ LossTerms stock_loss(const LossInputs& in, float* logits_gradient, float* value_
   std::fill_n(logits_gradient, (steps + in.width) * in.choices, 0.0F);
   std::fill_n(value_gradient, steps + in.width, 0.0F);
   LossTerms terms;
+  Moments entropies;
+  Moments divergences;
+  Moments clips;
+  Moments errors;
+  Moments targets;
   Softmax policy(in.choices);
   // Each target less its value. It stays zero at an invalid step, which stops the trace.
   std::vector<float> correction(steps + in.width);
@@ -136,7 +158,7 @@ LossTerms stock_loss(const LossInputs& in, float* logits_gradient, float* value_
 
     float objective = log_prob * advantage;
     float slope = advantage;  // Of the objective, by log_prob.
-    if (in.clip_ratio > 0) {
+    if (in.is_appo) {
       const float clipped = std::clamp(ratio, 1 - in.clip_ratio, 1 + in.clip_ratio) * error;
       objective = std::min(ratio * error, clipped);
       slope = clipped < ratio * error || log_ratio > kMaxLogRatio ? 0 : objective;
@@ -147,7 +169,17 @@ LossTerms stock_loss(const LossInputs& in, float* logits_gradient, float* value_
     terms.policy -= objective;
     terms.baseline += 0.5F * in.baseline_cost * advantage * advantage;
     terms.entropy -= in.entropy_cost * entropy;
+    entropies.add(entropy);
+    divergences.add(ratio - 1 - std::min(log_ratio, kMaxLogRatio));
+    clips.add(std::abs(ratio - 1) > in.clip_ratio ? 1 : 0);
+    errors.add(advantage);
+    targets.add(in.value[cell] + advantage);
   }
+  terms.mean_entropy = entropies.mean();
+  terms.approx_kl = divergences.mean();
+  terms.clip_fraction = clips.mean();
+  if (targets.variance() > 0)
+    terms.explained_variance = 1 - (errors.variance() / targets.variance());
   return terms;
 }
 

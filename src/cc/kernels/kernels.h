@@ -30,13 +30,19 @@ struct LossInputs {
   float trace_lambda = 0;
   float baseline_cost = 0;
   float entropy_cost = 0;
-  float clip_ratio = 0;  // Above 0, the policy's term is APPO's.
+  float clip_ratio = 0;
+  bool is_appo = false;
 };
 
 struct LossTerms {
   double policy = 0;
   double baseline = 0;
   double entropy = 0;
+  // As in learning/diagnostics.py.
+  double mean_entropy = 0;
+  double approx_kl = 0;
+  double clip_fraction = 0;
+  double explained_variance = 0;
 };
 
 // The weighted terms of IMPALA's or APPO's loss, and the gradient of their sum. Throws

@@ -1,0 +1,113 @@
+"""PPO for a learner whose data lags behind its weights (Hilton et al. 2021, arXiv:2110.00641).
+
+The clipped ratio is to the policy that the update began with, and not to the one that acted. So
+the size of a step does not depend on the lag, which a separate importance weight corrects.
+"""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchbeast.collective.group import Group
+from torchbeast.config import Config
+from torchbeast.learning.losses import (
+    Loss,
+    clipped_objective,
+    errors_of,
+    log_prob_of,
+    with_other_terms,
+)
+
+if TYPE_CHECKING:
+    from torchbeast.agents.data import Output, Rollout
+
+# The weight of the earlier rollouts in the running size of the advantages.
+_MEMORY = 0.9
+# A log-probability that only a mask gives.
+_RULED_OUT = -1e6
+
+
+class Anchor(NamedTuple):
+    """What --loss ppo holds fixed through one update. Leaves are [T, B]."""
+
+    log_prob: Tensor  # Of each action, under the weights that the update began with.
+    advantage_size: Tensor  # A running root mean square, the same on all learners.
+    share_left: Tensor  # Of the run, from 1 to 0.
+
+
+def ppo_loss(output: "Output", rollout: "Rollout", config: Config, reward: Tensor) -> Loss:
+    """Returns the loss and its weighted terms.
+
+    Args:
+        output: the agent's output on `rollout.steps`, [T + 1, B].
+        rollout: T steps of B envs. With no `anchor`, the policy that acted stands in for it.
+        config: gives the discount, the costs and the clip.
+        reward: [T, B], the result of each action.
+    """
+    log_prob = log_prob_of(output, rollout)
+    start, size, share_left = rollout.anchor or (rollout.log_prob, 1.0, 1.0)
+    target, advantage, weight = errors_of(start, output, rollout, config, reward)
+    advantage = (weight * advantage / size).where(rollout.valid, 0.0)
+    pg_loss = -clipped_objective(log_prob - start, advantage, config.clip_ratio).sum()
+    # With the same divisor as the policy's, so that layers which they share keep their balance.
+    loss, terms = with_other_terms(
+        pg_loss, log_prob - start, target, output, rollout, config, value_weight=1 / size
+    )
+    if config.barrier_cost and (choices := categorical_parts(output.policy)):
+        barrier = sum(log_barrier(log_probs[:-1], rollout.valid) for log_probs in choices)
+        terms["barrier_loss"] = config.barrier_cost * (barrier * share_left * rollout.valid).sum()
+        loss = loss + terms["barrier_loss"]
+    return loss, terms
+
+
+def categorical_parts(policy: object) -> list[Tensor]:
+    """The log-probabilities, [T, B, ..., A], of each categorical part of `policy`."""
+    if isinstance(policy, torch.distributions.Categorical):
+        return [policy.logits]
+    return policy._categorical_parts() if hasattr(policy, "_categorical_parts") else []
+
+
+def log_barrier(log_probs: Tensor, valid: Tensor) -> Tensor:
+    """Minus the mean log of how often a column would take each of its allowed choices.
+
+    Unlike the entropy, it pushes back as hard however rare a choice has become, so an action that
+    is bad in most states is still tried in the others (Agarwal et al. 2019, arXiv:1908.00261).
+    It asks nothing of a single step, so a policy that uses all its actions may be certain of each.
+
+    Takes `log_probs` [T, B, ..., A] and `valid` [T, B]. Returns [B].
+    """
+    log_probs = log_probs[..., None, :].flatten(2, -2).clamp(min=_RULED_OUT)
+    totals = log_probs.where(valid[..., None, None], _RULED_OUT).logsumexp(0)
+    is_allowed = totals > _RULED_OUT / 2
+    log_shares = totals - valid.sum(0).clamp(min=1).log()[:, None, None]
+    return -(log_shares.where(is_allowed, 0.0).sum(-1) / is_allowed.sum(-1).clamp(min=1)).sum(-1)
+
+
+class AdvantageSize:
+    """A running root mean square of all learners' advantages.
+
+    It changes only between rollouts, so learners still sum to the joined batch's gradient.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.sums = torch.zeros(2, dtype=torch.float64, device=device)  # Of squares, and of steps.
+        self._unshared = torch.zeros_like(self.sums)
+
+    @property
+    def value(self) -> Tensor:
+        """A scalar, which is 1 until there has been an advantage."""
+        squares, steps = self.sums
+        return torch.where(squares > 0, (squares / steps).sqrt().clamp(min=1e-12), 1.0).float()
+
+    def add(self, advantage: Tensor, valid: Tensor) -> None:
+        """Both are [T, B]."""
+        counts = valid & advantage.isfinite()
+        squares = advantage.where(counts, 0.0).double().square().sum()
+        self._unshared += torch.stack([squares, counts.sum()])
+
+    def share(self, learners: Group) -> None:
+        """Takes in what all learners have added. It is a collective."""
+        total = learners.all_reduce(self._unshared) if learners.size > 1 else self._unshared
+        self.sums = _MEMORY * self.sums + total
+        self._unshared = torch.zeros_like(self.sums)
