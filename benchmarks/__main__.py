@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks import comparison, gpu, links, reports
+from benchmarks import comparison, gpu, links, reports, time_to_score
 from benchmarks.peers.catalog import PEERS
 from benchmarks.peers.install import Installed, install
 from benchmarks.processes import ROOT, MeasurementError, in_fresh_process
@@ -18,7 +18,7 @@ from benchmarks.workloads import WORKLOADS
 
 _WITH_PEERS = [*WORKLOADS, "solve", "pool", "links"]
 _BY_DEFAULT = [*WORKLOADS, "solve", "sync", "scale"]
-_ON_REQUEST = ["pool", "links", "soak"]
+_ON_REQUEST = ["pool", "links", "soak", "learn"]
 
 
 def main() -> None:
@@ -28,12 +28,16 @@ def main() -> None:
     # What is measured runs in sessions of its own, which only an orderly exit ends.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda number, _: sys.exit(128 + number))
-    peers = [install(peer, flags.peers_dir) for peer in PEERS if flags.peers]
+    peers = [
+        install(peer, flags.peers_dir) for peer in PEERS if flags.peers or "learn" in flags.names
+    ]
 
     print(f"{len(os.sched_getaffinity(0))} cores, load average {os.getloadavg()[0]:.2f}")
     for name in ["gpu"] if flags.gpu else flags.names or (_WITH_PEERS if peers else _BY_DEFAULT):
         before = psutil.cpu_times()
-        for index, line in enumerate(report(name, flags, peers)):
+        for index, line in enumerate(
+            report(name, flags, peers if flags.peers or name == "learn" else [])
+        ):
             print(line if index else f"{name}: {line}", flush=True)
         warn_of_steal(before)
 
@@ -44,7 +48,10 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("names", nargs="*", help=names)
     parser.add_argument("--seconds", type=float, default=15, help="of each measurement [15]")
     parser.add_argument("--repeats", type=int, default=3, help="of each side, in turn [3]")
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(1, 6), help="of solve [1-5]")
+    parser.add_argument("--seeds", type=int, nargs="+", help="of solve [1-5] and learn [1-3]")
+    tasks = list(time_to_score.SCORES)
+    parser.add_argument("--tasks", nargs="+", choices=tasks, default=tasks, help="of learn [all]")
+    parser.add_argument("--limit", type=float, default=900, help="seconds for a run of learn [900]")
     mode = parser.add_mutually_exclusive_group()
     peer_names = " and ".join(peer.name for peer in PEERS)
     about_peers = f"also against {peer_names}; by default {', '.join(_WITH_PEERS)}"
@@ -74,9 +81,13 @@ def report(name: str, flags: argparse.Namespace, peers: Sequence[Installed]) -> 
         case "gpu":
             return gpu.report_gpu(WORKLOADS["pong"], *effort)
         case "solve" if peers:
-            return comparison.report_solve_against(peers, flags.seeds)
+            return comparison.report_solve_against(peers, flags.seeds or range(1, 6))
         case "solve":
-            return reports.report_solve(flags.seeds)
+            return reports.report_solve(flags.seeds or range(1, 6))
+        case "learn":
+            return time_to_score.report_learn(
+                flags.tasks, peers, flags.seeds or (1, 2, 3), flags.limit
+            )
         case "pool":
             return links.report_pool(*effort)
         case "links":

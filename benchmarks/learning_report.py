@@ -120,7 +120,7 @@ def _row(task: Task, runs: Sequence[Any]) -> dict[str, str]:
 
 
 def _as_markdown(rows: Sequence[dict[str, str]]) -> str:
-    titles = list(max(rows, key=len))
+    titles = max(map(list, rows), key=len)
     lines = [titles, ["---"] * len(titles), *([row.get(t, "") for t in titles] for row in rows)]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 

@@ -56,7 +56,9 @@ class Launched:
         path = self.folder / f"{event}.json"
         return json.loads(path.read_text()) if path.exists() else None
 
-    def wait_for(self, look: Callable[[], T | None], deadline: float) -> T | None:
+    def wait_for(
+        self, look: Callable[[], T | None], deadline: float, poll: float = _POLL_SECONDS
+    ) -> T | None:
         """Returns None if the command ends well first, or `deadline` seconds after its launch."""
         while True:
             status = self._process.poll()
@@ -69,7 +71,7 @@ class Launched:
                 raise self.error("raised an exception")
             if status == 0 or time.time() - self.launched_at > deadline:
                 return None
-            time.sleep(_POLL_SECONDS)
+            time.sleep(poll)
 
     def error(self, what: str) -> MeasurementError:
         lines = self._output().splitlines()

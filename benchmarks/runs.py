@@ -67,29 +67,28 @@ class Solve(NamedTuple):
 
 
 def measure_solve(seed: int, stops_when_solved: bool = False) -> Solve:
-    """Runs `polybeast --env CartPole-v1`, and times it from launch."""
-    flags = ["--env", SOLVE_ENV, "--seed", str(seed), "--savedir", "."]
+    """Runs `polybeast --env CartPole-v1 --preset classic`, and times it from launch."""
+    flags = ["--env", SOLVE_ENV, "--preset", "classic", "--seed", str(seed), "--savedir", "."]
     with launch([sys.executable, "-m", "torchbeast.polybeast", *flags]) as run:
         log = run.folder / "latest" / "logs.csv"
         if stops_when_solved:
-            run.wait_for(lambda: _time_of_solving(log), SOLVE_DEADLINE_SECONDS)
+            run.wait_for(lambda: time_of_score(log, SOLVED_RETURN), SOLVE_DEADLINE_SECONDS)
         else:
             run.wait_for(lambda: None, _EXIT_DEADLINE_SECONDS)
         if not (rows := _read_rows(log)):
             raise run.error("logged nothing")
         return Solve(
-            (_time_of_solving(log) or math.inf) - run.launched_at,
+            (time_of_score(log, SOLVED_RETURN) or math.inf) - run.launched_at,
             time.time() - run.launched_at,
             float(rows[-1]["mean_return_100"]),
         )
 
 
-def _time_of_solving(log: Path) -> float | None:
+def time_of_score(log: Path, score: float) -> float | None:
     times = (
         float(row["_time"])
         for row in _read_rows(log)
-        if int(row["total_episodes"]) >= SOLVED_EPISODES
-        and float(row["mean_return_100"]) >= SOLVED_RETURN
+        if int(row["total_episodes"]) >= SOLVED_EPISODES and float(row["mean_return_100"]) >= score
     )
     return next(times, None)
 

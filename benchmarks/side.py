@@ -7,6 +7,9 @@ import threading
 import time
 from pathlib import Path
 
+# A line for each episode of a peer: when it ended, and its return.
+EPISODES_FILE = "episodes.txt"
+
 
 def tell(event: str, **values: object) -> None:
     """Leaves a file in the current folder."""

@@ -21,12 +21,13 @@ from benchmarks.ceiling import measure_ceiling
 from benchmarks.cpu_profile import read_clocks, shares_since
 from benchmarks.learn import train
 from benchmarks.learning_report import SEEDS, TASKS, result_path, write_report
-from benchmarks.peers import envs, install
+from benchmarks.peers import envs, install, published
 from benchmarks.peers.catalog import PEERS
 from benchmarks.peers.job import Choice, Job
 from benchmarks.processes import MeasurementError, launch
 from benchmarks.runs import Rate, measure_rate, rate_of
 from benchmarks.sync import measure_sync
+from benchmarks.time_to_score import time_of_mean
 from benchmarks.workloads import WORKLOADS
 from torchbeast.envs.factory import EnvFactory
 
@@ -157,6 +158,21 @@ def test_a_peer_has_solved_only_after_a_hundred_good_episodes(tmp_path, monkeypa
         seen = batch.step((seen @ [0.1, 0.5, 10, 2] > 0).astype(int))[0]
         steps += 1
     assert steps == 1000
+
+
+def test_a_peers_time_is_that_of_its_first_hundred_good_episodes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    env, path = published.make_env("cartpole"), tmp_path / "episodes.txt"
+    lengths = []
+    for seed in range(100):
+        assert time_of_mean(path, 0) is None
+        env.reset(seed=seed)
+        lengths.append(next(t for t in range(1, 99) if env.step(0)[2]))
+    with path.open("a") as file:
+        file.write("7 50\n8 900\n9 9000")
+    mean = sum(lengths) / 100
+    assert time_of_mean(path, mean - 0.01) == float(path.read_text().splitlines()[99].split()[0])
+    assert [time_of_mean(path, mean + more) for more in (0.01, 5, 50)] == [7, 8, None]
 
 
 @pytest.mark.slow

@@ -47,7 +47,7 @@ def test_a_server_started_by_hand_trains_a_learner(run_dir, native, link):
         server.terminate()
         assert server.wait(DEADLINE) == 0
     assert result.returncode == 0, result.stderr
-    assert "on support.envs:Cue with preset default" in result.stderr
+    assert "on support.envs:Cue with preset recipe" in result.stderr
     assert f"link {link}." in result.stderr
     assert float(read_log(run_dir)[-1]["mean_return_100"]) > 0.9
     assert any("cygrpc" in path for path in libraries)

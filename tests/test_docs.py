@@ -109,7 +109,7 @@ def test_every_link_leads_somewhere():
         return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
     broken = []
-    for page in PAGES:
+    for page in (*PAGES, ROOT / "CHANGELOG.md"):
         for link in re.findall(r"\]\((?!https:)([^)\s]+)\)", prose_of(page)):
             name, _, anchor = link.partition("#")
             target = page.parent / name if name else page

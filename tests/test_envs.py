@@ -119,6 +119,9 @@ def test_a_missing_package_gets_its_install_command(
     monkeypatch.setitem(sys.modules, module, None)
     if module == "ale_py":
         monkeypatch.delitem(gymnasium.registry, env, raising=False)
+    # An earlier test may have imported them, with the package.
+    for name in [name for name in sys.modules if name.startswith("gymnasium.envs.box2d")]:
+        monkeypatch.delitem(sys.modules, name)
     with pytest.raises(torchbeast.UsageError, match=command):
         make_learner(env)
 
@@ -142,8 +145,8 @@ def test_an_env_that_cannot_be_pickled_runs_in_process(make_learner):
     [
         ("ALE/Pong-v5", "atari", "NatureCnn"),
         ("PongNoFrameskip-v4", "torchbeast", "ImpalaResNet"),
-        ("MinAtar/Breakout-v0", "minatar", "SmallConv"),
-        ("FrozenLake-v1", "default", "Mlp"),
+        ("MinAtar/Breakout-v0", "recipe", "SmallConv"),
+        ("FrozenLake-v1", "recipe", "NormedMlp"),
     ],
 )
 def test_a_well_known_id_trains_in_a_server(small, env, preset, network):

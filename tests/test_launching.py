@@ -33,7 +33,7 @@ def test_num_learners_learns_into_one_directory(run_dir):
     result = run("polybeast", *flags)
     assert result.returncode == 0, result.stderr
     assert "learners 2, backend gloo" in result.stderr
-    assert "Rank 1, device cpu: envs 32" in result.stderr
+    assert "Rank 1, device cpu: envs 18" in result.stderr
     assert result.stderr.count("Learning finished") == 1
     assert all(line.startswith("[INFO:") for line in result.stderr.splitlines())
     assert float(read_log(run_dir)[-1]["mean_return_100"]) > 0.9

@@ -229,11 +229,10 @@ def test_an_update_passes_over_every_column_once_an_epoch(make_learner):
         learner.update(rollout)
         learner.update(rollout.columns([0, 1]))
     assert list(map(len, seen[12:])) == [1] * 8
-    del seen[12:]
     epochs = [[env for part in seen[at : at + 3] for env in part] for at in range(0, 12, 3)]
     assert [sorted(epoch) for epoch in epochs] == [list(range(7))] * 4
     assert epochs[0] != epochs[1]
-    assert learner.metrics["updates"] == len(seen) == 12
+    assert learner.metrics["updates"] == len(seen) == 20
 
 
 def test_layers_that_act_and_learn_differently_are_named_and_acting_changes_none(make_learner):

@@ -20,6 +20,7 @@ from torchbeast.runs.consensus import SHARED_ROW_SECONDS
 pytestmark = pytest.mark.slow
 
 SMALL = {"num_servers": 0, "num_actors": 8, "batch_size": 8, "unroll_length": 5, "seed": 0}
+SMALL |= {"epochs": 1, "learning_rate": 0.001}
 STRATEGIES = {"summed": {}, "local": {"sync_every": 3}, "sharded": {"shard": True}}
 
 
@@ -72,10 +73,10 @@ class Scenes:
             was_interrupted = True
         return updates, weights_of(learner.agent), was_interrupted, learner.run_dir
 
-    def lone_break(self, is_after_update):
+    def lone_break(self, is_after_update, sync_every):
         """With all that adds collectives to a loop: minibatches, normalisers and a row."""
         settings = {"minibatches": 2, "normalize_returns": True, "total_steps": 10**9}
-        with self.learner(**settings) as learner:
+        with self.learner(sync_every=sync_every, **settings) as learner:
             for index, rollout in enumerate(learner.rollouts()):
                 time.sleep(SHARED_ROW_SECONDS * (index == 1))
                 if (index, self.rank, is_after_update) == (1, 1, False):
@@ -137,7 +138,7 @@ def play_all(rendezvous, settings):
         "totals": scenes.totals(),
         "streams": scenes.streams(),
         "stops": {pair: scenes.uneven(*pair) for pair in STOPS},
-        "breaks": [scenes.lone_break(after) for after in (False, True)],
+        "breaks": [scenes.lone_break(after, k) for after in (False, True) for k in (1, 4, 25)],
         "from one": [scenes.resume(strategy, "one", 0) for strategy in STRATEGIES],
         "from two": {
             source: [scenes.resume(source, source, 4)]

@@ -112,6 +112,7 @@ def test_an_exception_swallows_no_signal_and_is_still_shown(make_learner, capsys
 @pytest.mark.slow
 def test_a_run_stopped_five_times_has_one_log_and_solves_cartpole(run_dir):
     flags = ["--env", "CartPole-v1", "--xpid", "run", "--seed", 1, "--deterministic"]
+    flags += ["--preset", "classic"]
     for stop in ("time", signal.SIGUSR1, signal.SIGTERM, "time", signal.SIGINT):
         rows = len(read_log(run_dir)) if run_dir.exists() else 0
         if stop == "time":

@@ -64,7 +64,8 @@ def test_every_leaf_of_a_nest_with_images_reaches_the_loss(make_learner, use_lst
         (rollout,) = take(learner, 1)
         learner.update(rollout)
     assert rollout.steps.observation["image"].shape == (6, 3, 40, 38, 3)
-    assert sum(isinstance(part, torch.nn.Conv2d) for part in learner.agent.modules()) == 4
+    parts = learner.agent.leaves if preset == "recipe" else learner.agent.encoder
+    assert sum(isinstance(part, torch.nn.Conv2d) for part in parts.modules()) == 4
     leaves, structure = optree.tree_flatten(rollout.steps.observation)
 
     def encode(observation):

@@ -173,5 +173,6 @@ def test_two_learners_start_from_a_run_and_score_its_tasks(small, run_dir, strat
     scores = [[float(row[name]) for name in names] for row in rows if row[names[0]]]
     assert scores == [[12, 50.5, 1, 100]] * 2
     weights = torch.load(run_dir / "best.tar")["model_state_dict"]
-    torch.testing.assert_close(weights, source.agent.state_dict())
+    for name, weight in source.agent.named_parameters():
+        torch.testing.assert_close(weights[name], weight)
     assert len(list(run_dir.glob("checkpoints/*"))) == len(list(run_dir.glob("tensorboard/*"))) == 1

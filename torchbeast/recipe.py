@@ -135,6 +135,8 @@ def _for_agent(given: Mapping[str, Any], situation: Situation) -> dict[str, Any]
     if situation.has_own_loss:
         # ppo would call `forward` outside the loss, and judge it by a loss that is not in use.
         settings["loss"] = "appo"
+        # It may train a predictor, whose error Muon's steps of one size would never let fall.
+        settings["optimizer"] = "adam"
     if situation.has_own_loss and not is_continuous:
         # It may have no clip to hold it back over many passes.
         settings["epochs"] = 2

@@ -12,6 +12,7 @@ from benchmarks.peers.job import Choice
 _TORCH = ["torch==2.13.0"]
 # Their own requirements would replace a peer's Gymnasium.
 _GAMES = ["--no-deps", "ale-py==0.12.1", "minatar==1.0.15"]
+_PHYSICS = ["box2d==2.3.10", "imageio==2.39.0", "mujoco==4.2.0", "pygame-ce==2.5.9"]
 
 
 class Peer(NamedTuple):
@@ -27,7 +28,7 @@ _SERIAL = {"serial_mode": True, "async_rl": False}
 SAMPLE_FACTORY = Peer(
     "Sample Factory",
     "run_sample_factory",
-    [_TORCH, ["sample-factory==2.1.1"], _GAMES],
+    [_TORCH, ["sample-factory==2.1.1"], _GAMES, _PHYSICS],
     {
         "vector": Choice(envs=2048, threads=1, options={"num_batches_per_epoch": 32}),
         "scalar": Choice(envs=1024, threads=1, workers=2, options={"num_batches_per_epoch": 16}),
@@ -57,7 +58,7 @@ SAMPLE_FACTORY = Peer(
 STABLE_BASELINES3 = Peer(
     "Stable-Baselines3",
     "run_stable_baselines3",
-    [_TORCH, ["stable-baselines3==2.9.2", "gymnasium==1.4.0"], _GAMES],
+    [_TORCH, ["stable-baselines3==2.9.2", "gymnasium==1.4.0"], _GAMES, _PHYSICS],
     {
         "vector": Choice(envs=4096, threads=2),
         "scalar": Choice(envs=2048, threads=2),

@@ -45,7 +45,7 @@ def make_batch(job: Job, threads: int) -> Batch:
 class PlainEnvs(Batch):
     def __init__(self, name: str, count: int) -> None:
         if name.startswith("MinAtar/") and name not in gymnasium.registry:
-            import minatar.gym  # type: ignore[import-untyped]
+            import minatar.gym
 
             minatar.gym.register_envs()
         envs = [gymnasium.make(name, disable_env_checker=True) for _ in range(count)]

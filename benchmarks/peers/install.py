@@ -13,7 +13,7 @@ from benchmarks.processes import MeasurementError, launch
 from benchmarks.runs import SOLVE_DEADLINE_SECONDS, START_DEADLINE_SECONDS, Rate, rate_of
 
 _INSTALL_DEADLINE_SECONDS = 1800
-_ENVIRON = {"WANDB_MODE": "disabled"}
+PEER_ENVIRON = {"WANDB_MODE": "disabled"}
 
 
 class Installed(NamedTuple):
@@ -22,11 +22,11 @@ class Installed(NamedTuple):
 
     def measure_rate(self, workload: str, seconds: float) -> Rate:
         command = self._command(Job(workload, self.peer.choices[workload], seconds))
-        return rate_of(command, seconds + START_DEADLINE_SECONDS, _ENVIRON)
+        return rate_of(command, seconds + START_DEADLINE_SECONDS, PEER_ENVIRON)
 
     def seconds_to_solve(self, seed: int) -> float:
         """Infinite if it has not by the deadline."""
-        with launch(self._command(Job("vector", self.peer.solve, None, seed)), _ENVIRON) as run:
+        with launch(self._command(Job("vector", self.peer.solve, None, seed)), PEER_ENVIRON) as run:
             solved = run.wait_for(lambda: run.told("solved"), SOLVE_DEADLINE_SECONDS)
             return solved["time"] - run.launched_at if solved else math.inf
 

@@ -75,6 +75,8 @@ def drill(flags, folder, servers):
         step_timeout=flags.step_timeout,
         num_actors=len(every_env),
         batch_size=8,
+        epochs=1,  # The ledger counts each step that reaches the loss.
+        minibatches=1,
         unroll_length=UNROLL,
         total_steps=10**12,
         seed=flags.seed,

@@ -8,7 +8,6 @@ from torch import nn
 
 import torchbeast
 from support import envs
-from torchbeast.agents.agent import take_in
 from torchbeast.agents.networks import Mlp
 
 LENGTH, COLUMNS, UPDATES = 5, 7, 4
@@ -103,8 +102,7 @@ def update_by_the_recipe(settings, rank=0, size=1):
         device, norms = learner.agent.policy.weight.device, []
         for index in range(UPDATES):
             rollout = columns_of(fixed_rollout(index, learner.agent, None).to(device), rank, size)
-            learner._run._share_advantage_size()
-            take_in(learner.agent, rollout)
+            learner._run.observe(rollout)
             norms.append(learner.update(rollout)["grad_norm"])
         return weights_of(learner.agent), norms
 

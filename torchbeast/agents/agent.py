@@ -136,13 +136,6 @@ def overrides(agent: object, name: str) -> bool:
     return getattr(method, "__func__", method) is not stock
 
 
-def take_in(agent: Agent, rollout: Rollout) -> None:
-    """Shows the agent a fresh rollout. This is apart from `observe`, which users replace."""
-    if agent.normalizers is not None:
-        agent.normalizers.update(rollout, clip_and_scale(rollout.steps.reward[1:], agent.config))
-    agent.observe(rollout)
-
-
 def _hidden_matrices(agent: Agent) -> list[Tensor]:
     """The weights of the linear and recurrent layers that are no heads."""
     return [

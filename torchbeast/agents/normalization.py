@@ -1,7 +1,7 @@
 """Running statistics, which are saved with the agent and equal on all learners."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -37,15 +37,27 @@ class RunningNorm(nn.Module):
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(tuple(shape), dtype=torch.float64))
         self.register_buffer("var", torch.ones(tuple(shape), dtype=torch.float64))
+        self._unshared: list[Tensor] = []
 
     def update(self, values: Tensor) -> None:
         """Takes in `values` [..., *shape]. It is a collective: call it from `observe`."""
-        update_together([self], [values])
+        self._add(values)
+        _share([self])
 
     def forward(self, values: Tensor) -> Tensor:
         """Standardises `values` [..., *shape], and clamps them to [-10, 10], as float32."""
         scaled = (values - self.mean) * self._safe_var().rsqrt()
         return scaled.float().clamp(-_LIMIT, _LIMIT)
+
+    @torch.no_grad()
+    def _add(self, values: Tensor) -> None:
+        sums = self._sums_of(values)
+        self._unshared = list(map(torch.add, self._unshared, sums)) or sums
+
+    def _sums_of(self, values: Tensor) -> list[Tensor]:
+        # About the old mean, which all learners share, so that large values lose no precision.
+        offsets = self._as_rows(values).to(self.mean) - self.mean
+        return [self.count.new_tensor(len(offsets)), offsets.sum(0), offsets.square().sum(0)]
 
     def _safe_var(self) -> Tensor:
         return self.var + _EPSILON
@@ -74,13 +86,9 @@ class _AnyUnitNorm(RunningNorm):
 
 
 @torch.no_grad()
-def update_together(norms: Sequence[RunningNorm], batches: Sequence[Tensor]) -> None:
-    """One collective for all."""
-    sums = []
-    for norm, batch in zip(norms, batches, strict=True):
-        # About the old mean, which all learners share, so that large values lose no precision.
-        offsets = norm._as_rows(batch).to(norm.mean) - norm.mean
-        sums.append((norm.count.new_tensor(len(offsets)), offsets.sum(0), offsets.square().sum(0)))
+def _share(norms: Sequence[RunningNorm]) -> None:
+    """Takes in what all learners have added to `norms`, in one collective."""
+    sums = [norm._unshared or norm._sums_of(norm.mean.new_zeros(0)) for norm in norms]
     learners = world()
     totals = learners.all_reduce(sums) if learners.size > 1 else sums
     for norm, (count, total, squares) in zip(norms, totals, strict=True):
@@ -90,6 +98,7 @@ def update_together(norms: Sequence[RunningNorm], batches: Sequence[Tensor]) -> 
         norm.var.copy_(torch.where(count > 0, var.clamp(min=0), norm.var))
         norm.mean.add_(shift)
         norm.count.copy_(new_count)
+        norm._unshared = []
 
 
 def has_units(leaf: Leaf) -> bool:
@@ -142,24 +151,19 @@ class Normalizers(nn.Module):
         mean_square = self.returns.var + self.returns.mean.square()
         return (reward * (mean_square + _TINY).rsqrt().to(reward)).clamp(-_LIMIT, _LIMIT)
 
-    def update(self, rollout: Rollout, reward: Tensor) -> None:
-        """`reward` is [T, B]."""
-        batches = []
+    def add(self, rollout: Rollout, reward: Tensor) -> None:
+        """Keeps a fresh rollout's sums for the next `share`. `reward` is [T, B]."""
         if self.observations:
-            # Row 0 was the last row of an earlier rollout.
             leaves = self._structure.flatten_up_to(rollout.steps.observation)
-            batches = [leaves[int(position)][1:] for position in self.observations]
+            for position, norm in self.observations.items():
+                # Row 0 was the last row of an earlier rollout.
+                cast(RunningNorm, norm)._add(leaves[int(position)][1:])
         if self.returns is not None:
-            batches.append(self._discounted_returns(rollout, reward)[rollout.valid.cpu()])
-        update_together(self._norms(), batches)
+            self.returns._add(self._discounted_returns(rollout, reward)[rollout.valid.cpu()])
 
-    def update_with_nothing(self) -> None:
-        """Takes part in the other learners' `update`."""
-        norms = self._norms()
-        update_together(norms, [norm.mean.new_zeros(0, *norm.mean.shape) for norm in norms])
-
-    def _norms(self) -> list[RunningNorm]:
-        return [module for module in self.modules() if isinstance(module, RunningNorm)]
+    def share(self) -> None:
+        """Takes in what all learners have added. It is a collective."""
+        _share([module for module in self.modules() if isinstance(module, RunningNorm)])
 
     def _discounted_returns(self, rollout: Rollout, reward: Tensor) -> Tensor:
         """[T, B]: the discounted sum of each episode's rewards so far."""

@@ -35,6 +35,7 @@ class Consensus:
         self._rollouts_at_start = metrics.rollouts
         self._is_leaving = False
         self.is_row_due = self.is_save_due = False
+        self.are_statistics_due = True
         self.is_interrupted = self.is_anyone_leaving = self.are_all_leaving = False
 
     @property
@@ -76,6 +77,7 @@ class Consensus:
     def settle(self, totals: list[int]) -> None:
         steps, row, save, leaving, out_of_time, *signalled = totals
         self._metrics.settle_steps(steps)
+        self.are_statistics_due = True
         self.is_row_due, self.is_save_due = bool(row), bool(save)
         self.is_anyone_leaving, self.are_all_leaving = leaving > 0, leaving == self._place.size
         self.is_interrupted |= bool(out_of_time) and self.share_done() < 1

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any, SupportsFloat
 
 from torchbeast._core import RolloutSummary
-from torchbeast.agents.agent import take_in
 from torchbeast.agents.data import Rollout
 from torchbeast.collective.group import Group, gather_json
 from torchbeast.config import Config
 from torchbeast.errors import SaveError, UsageError
 from torchbeast.journal import MAX_MESSAGES, Journal, Message
 from torchbeast.learning import diagnostics
+from torchbeast.learning.losses import clip_and_scale
 from torchbeast.learning.timing import Times, span
 from torchbeast.learning.update import Updater
 from torchbeast.runs.consensus import ROW_SECONDS, Consensus
@@ -111,12 +111,25 @@ class Run:
             if info[key].dim() == 2:
                 total, count = info[key][1:].double().sum(), info[f"_{key}"][1:].sum()
                 self.metrics.add_sum(f"info/{key}", float(total), int(count))
-        self._share_advantage_size()
-        take_in(self._updater.agent, rollout)
+        self.observe(rollout)
 
-    def _share_advantage_size(self) -> None:
+    def observe(self, rollout: Rollout) -> None:
+        """Shows the running statistics, and then the agent, a fresh rollout."""
+        agent = self._updater.agent
+        if agent.normalizers is not None:
+            agent.normalizers.add(rollout, clip_and_scale(rollout.steps.reward[1:], self.config))
+        self._share_statistics()
+        agent.observe(rollout)
+
+    def _share_statistics(self) -> None:
+        """Once after each sync, so that --sync_every makes these collectives as rare."""
+        if not self._consensus.are_statistics_due:
+            return
+        self._consensus.are_statistics_due = False
         if size := self._updater.advantage_size:
             size.share(self._learners)
+        if (normalizers := self._updater.agent.normalizers) is not None:
+            normalizers.share()
 
     def update(self, rollout: Rollout) -> dict[str, float]:
         with span("learning"):
@@ -217,9 +230,7 @@ class Run:
         # If this rank alone broke out of its loop, it must do what the others do until they hear.
         self._consensus.leave()
         if self.keep_up():
-            self._share_advantage_size()
-            if (normalizers := self._updater.agent.normalizers) is not None:
-                normalizers.update_with_nothing()
+            self._share_statistics()
         while not self._consensus.are_all_leaving:
             self._updater.strategy.sync()
 
