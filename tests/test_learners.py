@@ -95,7 +95,8 @@ class Scenes:
 
     def periodic_checkpoint(self, strategy):
         settings = STRATEGIES[strategy] | {"checkpoint_interval": 0, "total_steps": 10**9}
-        with self.learner(**settings) as learner:
+        # A normaliser would move with the rollout that follows the checkpoint.
+        with self.learner(preset="default", **settings) as learner:
             for rollout in learner.rollouts():
                 if learner.metrics:
                     torchbeast.collective.world().barrier()  # Rank 0 may still be writing.
