@@ -85,6 +85,18 @@ def test_the_barrier_takes_each_choice_of_a_nest_and_none_that_is_masked():
     assert head.bias.grad.abs().max() < 1e-6
 
 
+def test_the_barrier_knows_torchs_distributions():
+    logits, kinds = torch.zeros(4, 1, 3, 2), torch.distributions
+    for policy, choices in (
+        (kinds.Independent(kinds.Categorical(logits=logits), 1), 3),
+        (kinds.Independent(kinds.Bernoulli(logits=logits), 2), 6),
+    ):
+        (part,) = categorical_parts(policy)
+        assert log_barrier(part, torch.ones(4, 1, dtype=bool)) == pytest.approx(
+            choices * math.log(2)
+        )
+
+
 def test_the_barrier_pushes_a_choice_that_has_all_but_vanished():
     logits = torch.tensor([0.0, -50.0], requires_grad=True)
     log_barrier(logits.log_softmax(-1).expand(3, 1, 2), torch.ones(3, 1, dtype=bool)).backward()

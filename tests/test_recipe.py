@@ -11,7 +11,7 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 from support import envs
-from support.agents import OwnLoss, Tiny, Uniform
+from support.agents import OwnLoss, Tallying, Tiny, Uniform
 from support.checks import take
 from support.sampled import Echo
 
@@ -76,6 +76,8 @@ def test_sizes_that_are_left_out_keep_the_lag_and_suit_every_learner(settings, l
         ({"total_steps": 20_000}, (8, 8, 32, 2)),
         ({"batch_size": 16}, (16, 16, 32, 4)),
         ({"batch_size": 4, "env_servers": "localhost:4000-4009"}, (10, 4, 32, 1)),
+        ({"total_steps": 20_000, "num_servers": 16}, (8, 8, 32, 2)),
+        ({"total_steps": 20_000, "learners": 2, "env_servers": "localhost:1-40"}, (80, 80, 25, 4)),
         ({"max_learner_queue_size": 32}, (64, 32, 32, 4)),
     ],
 )
@@ -97,6 +99,7 @@ def test_many_envs_lengthen_a_run_or_get_a_warning(make_learner):
         (spaces.Box(0, 255, (7, 7, 3), np.uint8), "NormedMlp"),
         (spaces.Box(0, 1, (10, 10, 4), bool), "SmallConv"),
         (spaces.Box(0, 255, (3, 40, 40), np.uint8), "NatureCnn"),
+        (spaces.Box(0, 60_000, (40, 40, 1), np.uint16), "NormedMlp"),
     ],
 )
 @pytest.mark.parametrize("settings", [{}, {"network": "auto"}])
@@ -163,8 +166,23 @@ def test_rewards_keep_their_units_for_a_users_code(make_learner, agent, settings
     assert learner.agent.reward(rollout).equal(scale * rollout.steps.reward[1:])
 
 
-def test_a_loop_may_call_a_stock_loss_with_no_reward(make_learner):
-    with make_learner(envs.Counter) as learner:
+def test_a_custom_agent_with_a_state_keeps_long_columns(tmp_path):
+    config = torchbeast.Config(savedir=tmp_path, num_servers=0, num_actors=256, disable_cuda=True)
+    for agent, length in ((Uniform, 8), (Tallying, 32)):
+        with torchbeast.Learner("CartPole-v1", agent, config) as learner:
+            assert take(learner, 1)[0].valid.shape == (length, 256)
+
+
+def test_an_own_loss_that_would_ignore_the_flag_is_refused(make_learner):
+    with make_learner(envs.Counter, OwnLoss, normalize_returns=True) as learner:
+        (rollout,) = take(learner, 1)
+        with pytest.raises(torchbeast.UsageError, match=r"reward=self.reward\(rollout\)"):
+            learner.update(rollout)
+
+
+@pytest.mark.parametrize("settings", [{}, {"loss": "impala"}])
+def test_a_loop_may_call_a_stock_loss_with_no_reward(make_learner, settings):
+    with make_learner(envs.Counter, **settings) as learner:
         (rollout,) = take(learner, 1)
     output, _ = learner.agent(rollout.steps, ())
     arguments = output, rollout, learner.config

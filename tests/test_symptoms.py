@@ -94,6 +94,10 @@ def test_the_advice_on_units_works(warnings_of):
     assert not warnings_of(**settings)
 
 
+def test_an_env_that_has_yet_to_end_an_episode_is_not_blamed(warnings_of):
+    assert not warnings_of(env_kwargs={"pay": 0}, unroll_length=1, total_steps=24)
+
+
 def test_a_resumed_run_is_not_blamed_for_a_return_that_stays(warnings_of):
     assert not warnings_of(Certain, barrier_cost=0, xpid="run", total_steps=100)
     assert not warnings_of(Certain, xpid="run")

@@ -4,7 +4,7 @@ docs/learning.md gives the reasons, and the scores that they reach.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +34,8 @@ BASE: dict[str, Any] = {
     "learning_rate": 0.003,
 }
 
+METHODS = ("loss", "reward", "initial_state")
+
 _ROLLOUT_STEPS = BASE["batch_size"] * BASE["unroll_length"]
 _FEWEST_ENVS = 8
 _FEWEST_ROLLOUTS = 100
@@ -50,13 +52,12 @@ class Situation(NamedTuple):
     learners: int = 1
     observation_space: AnySpace | None = None
     action_space: AnySpace | None = None
-    has_own_loss: bool = False
-    has_own_reward: bool = False
+    own_methods: Collection[str] = ()  # Those of `METHODS` that a custom agent overrides.
 
 
 def recipe(given: Mapping[str, Any], situation: Situation) -> dict[str, Any]:
     """Returns settings to put beneath the `given` ones."""
-    settings = BASE | _sizes(given, situation.learners)
+    settings = BASE | _sizes(given, situation)
     steps = settings["batch_size"] * settings["unroll_length"] / settings["minibatches"]
     if situation.observation_space is not None:
         settings |= _for_observations(situation.observation_space)
@@ -78,19 +79,21 @@ def warn_of_few_steps(given: Config, config: Config) -> list[str]:
     ] * (has_many and each < _FEWEST_STEPS_PER_ENV)
 
 
-def _sizes(given: Mapping[str, Any], learners: int) -> dict[str, int]:
+def _sizes(given: Mapping[str, Any], situation: Situation) -> dict[str, int]:
     """A rollout has a column for each env, so the policy lag is about 1 with any number of them."""
+    learners = situation.learners
     length = given.get("unroll_length", BASE["unroll_length"])
     width = given.get("total_steps", BASE["total_steps"]) // (_FEWEST_ROLLOUTS * length)
     width = _clamp(width, _FEWEST_ENVS, BASE["batch_size"])
-    fewest = max(learners, _fewest_envs(given))
+    fewest = _fewest_envs(Config(**given), learners)
     envs = given.get("num_actors") or max(given.get("batch_size", width), fewest)
     least_width = learners * given.get("minibatches", 1)
     width = given.get("batch_size") or max(width, envs, least_width)
     if "batch_size" not in given and given.get("max_learner_queue_size"):
         width = min(width, given["max_learner_queue_size"])
     # A memory learns only from what happened within one column.
-    if "unroll_length" not in given and not given.get("use_lstm"):
+    has_memory = given.get("use_lstm") or "initial_state" in situation.own_methods
+    if "unroll_length" not in given and not has_memory:
         length = _clamp(_ROLLOUT_STEPS // width, _SHORTEST_UNROLL, length)
     steps = width * length
     count = max(steps // _MINIBATCH_STEPS, min(steps // _FEWEST_MINIBATCH_STEPS, 4))
@@ -104,11 +107,13 @@ def _sizes(given: Mapping[str, Any], learners: int) -> dict[str, int]:
     }
 
 
-def _fewest_envs(given: Mapping[str, Any]) -> int:
-    """One for each server and task that the user named."""
-    config = Config(**given)
+def _fewest_envs(config: Config, learners: int) -> int:
+    """One for each task, and for each learner on each remote server."""
     named = list_servers(entry for entry in config.env_servers if not entry.startswith("@"))
-    return max(len(named), config.num_servers or 0, config.env.count(",") + 1)
+    # Ranks may name different servers, and must still agree.
+    may_differ = learners > 1 and bool(config.env_servers or config.rank_table)
+    tasks = config.env.count(",") + 1
+    return max(learners * max(len(named), 1), tasks, BASE["num_actors"] * may_differ)
 
 
 def _for_observations(space: AnySpace) -> dict[str, Any]:
@@ -117,7 +122,9 @@ def _for_observations(space: AnySpace) -> dict[str, Any]:
         return {}
     # Images cost more to learn from, and their layers are wider.
     if largest >= SMALLEST_NATURE_SIDE:
-        network = "nature" if image_side(space) else "normed"
+        # `nature` does not scale wider integers, such as a depth camera's.
+        is_scaled = image_side(space) and space.dtype in (np.uint8, np.bool_, np.float32)
+        network = "nature" if is_scaled else "normed"
         return {"network": network, "epochs": 2, "learning_rate": 0.0005}
     # Planes of booleans have no units, and `conv` skips their zeros.
     planes = {"network": "conv", "epochs": 1, "learning_rate": 0.004}
@@ -132,15 +139,16 @@ def _for_agent(given: Mapping[str, Any], situation: Situation) -> dict[str, Any]
         # Its value may be poor, on raw observations or with few layers, so targets trust it less.
         settings |= {"network": "auto", "normalize_observations": is_continuous}
         settings["trace_lambda"] = 0.95
-    if situation.has_own_loss:
+    has_own_loss = "loss" in situation.own_methods
+    if has_own_loss:
         # ppo would call `forward` outside the loss, and judge it by a loss that is not in use.
         settings["loss"] = "appo"
         # It may train a predictor, whose error Muon's steps of one size would never let fall.
         settings["optimizer"] = "adam"
-    if situation.has_own_loss and not is_continuous:
+    if has_own_loss and not is_continuous:
         # It may have no clip to hold it back over many passes.
         settings["epochs"] = 2
-    keeps_units = (situation.has_own_loss or situation.has_own_reward) and not is_continuous
+    keeps_units = (has_own_loss or "reward" in situation.own_methods) and not is_continuous
     if not given.get("normalize_returns", not keeps_units and "reward_scale" not in given):
         # Raw values may be large, and fitting them would take over the layers that the policy uses.
         settings |= {"normalize_returns": False, "discounting": 0.99, "baseline_cost": 0.1}

@@ -57,11 +57,9 @@ class Plan(NamedTuple):
             return self.config
         return self.config.model_copy(update={"env_options": self.earlier_metadata["env_options"]})
 
-    def fitted_to(
-        self, spaces: tuple[AnySpace, AnySpace], has_own_loss: bool, has_own_reward: bool
-    ) -> "Plan":
+    def fitted_to(self, spaces: tuple[AnySpace, AnySpace], own_methods: list[str]) -> "Plan":
         """The plan for these observations and actions, and for an agent with these methods."""
-        situation = Situation(self.place.size, *spaces, has_own_loss, has_own_reward)
+        situation = Situation(self.place.size, *spaces, own_methods)
         config = presets.complete(self.settings, situation)
         is_image = len(spaces[0].shape or ()) == 3
         if "network" not in self.settings and config.network == "resnet" and not is_image:

@@ -21,6 +21,7 @@ from torchbeast.envs.spaces import AnySpace
 from torchbeast.evaluation.periodic import Examiner
 from torchbeast.learning import compute
 from torchbeast.learning.update import Updater
+from torchbeast.recipe import METHODS
 from torchbeast.runs.checkpoints import (
     check_loadable,
     load_checkpoint,
@@ -33,6 +34,7 @@ from torchbeast.runs.metrics import Metrics
 from torchbeast.runs.record import Record
 from torchbeast.runs.run import Run
 from torchbeast.runs.signals import StopSignals
+from torchbeast.runs.symptoms import Symptoms
 from torchbeast.runs.trace import Trace
 from torchbeast.runs.transfer import copy_fitting_weights
 from torchbeast.startup import AgentSource, Plan
@@ -103,7 +105,8 @@ def wire(
 
     # Only now is anything written, so that a refused resume changes nothing.
     record = Record(directory, config, metrics.steps, plan.earlier_metadata) if directory else None
-    run = Run(path, config, updater, metrics, consensus, world(), record, fleet.journal)
+    symptoms = Symptoms(agent, spaces, metrics.steps)
+    run = Run(path, config, updater, metrics, consensus, world(), record, fleet.journal, symptoms)
     run.spaces = offer.to_saved()
     if saved:
         run.restore(saved)
@@ -126,7 +129,7 @@ def _fitted_and_built(
     """The settings depend on the agent's methods, and the agent on the settings."""
 
     def fitted_to(agent: object) -> Plan:
-        return plan.fitted_to(spaces, overrides(agent, "loss"), overrides(agent, "reward"))
+        return plan.fitted_to(spaces, [name for name in METHODS if make and overrides(agent, name)])
 
     def build(config: Config) -> Agent:
         compute.seed(config.seed, plan.resumes)

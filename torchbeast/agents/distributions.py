@@ -96,9 +96,6 @@ class Bernoulli(torch.distributions.Bernoulli):
         draws = torch.rand(self._extended_shape(sample_shape), device=self.probs.device)
         return (draws < self.probs).to(self.probs.dtype)
 
-    def _categorical_parts(self) -> list[Tensor]:
-        return [functional.logsigmoid(torch.stack([-self.logits, self.logits], -1))]
-
 
 class Normal:
     """Independent Gaussians, one for each element of `mean`. `log_std` broadcasts to it."""

@@ -26,11 +26,6 @@ def share_at(place: Place, config: Config) -> Share:
             raise UsageError(
                 f"--{name} is a total over the learners, so it must be at least {place.size}."
             )
-    if config.batch_size < config.minibatches * place.size:
-        raise UsageError(
-            f"--batch_size must be at least {config.minibatches * place.size}, so that each "
-            f"learner has a column for each of {config.minibatches} --minibatches."
-        )
     env_ids, batch, queue = (
         share_of(total, place.rank, place.size)
         for total in (config.num_actors, config.batch_size, config.max_learner_queue_size or 0)

@@ -29,6 +29,10 @@ def collecting() -> Iterator[dict[str, Any]]:
         _collected.reset(token)
 
 
+def is_collecting() -> bool:
+    return _collected.get() is not None
+
+
 def report(*figures: Any) -> None:
     """`figures` are in the order of `COLUMNS`."""
     if (collected := _collected.get()) == {}:

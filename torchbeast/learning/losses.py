@@ -73,8 +73,8 @@ def errors_of(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """V-trace's targets, advantages and weights, each [T, B], for the policy of `log_prob`."""
     if reward is None:
-        # Beside ppo, which normalises by default, the caller is a user's loop with its own loss.
-        if config.normalize_returns and config.loss != "ppo":
+        # The recipe normalises unasked, and cannot know of a loop that calls this outside `update`.
+        if config.normalize_returns and (config.preset != "recipe" or diagnostics.is_collecting()):
             raise UsageError(
                 "--normalize_returns is on, so give the loss reward=self.reward(rollout)."
             )

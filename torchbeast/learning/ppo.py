@@ -7,7 +7,8 @@ the size of a step does not depend on the lag, which a separate importance weigh
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributions
+from torch.nn import functional
 
 from torchbeast.collective.group import Group
 from torchbeast.config import Config
@@ -41,13 +42,16 @@ def ppo_loss(output: "Output", rollout: "Rollout", config: Config, reward: Tenso
 
     Args:
         output: the agent's output on `rollout.steps`, [T + 1, B].
-        rollout: T steps of B envs. With no `anchor`, the policy that acted stands in for it.
+        rollout: T steps of B envs. With no `anchor`, as when a user's loop calls `Agent.loss`,
+            the policy that acted and the size of these advantages stand in for it.
         config: gives the discount, the costs and the clip.
         reward: [T, B], the result of each action.
     """
     log_prob = log_prob_of(output, rollout)
-    start, size, share_left = rollout.anchor or (rollout.log_prob, 1.0, 1.0)
+    start, size, share_left = rollout.anchor or (rollout.log_prob, None, 1.0)
     target, advantage, weight = errors_of(start, output, rollout, config, reward)
+    if size is None:
+        size = _root_mean_square(_sums_of(advantage, rollout.valid))
     advantage = (weight * advantage / size).where(rollout.valid, 0.0)
     pg_loss = -clipped_objective(log_prob - start, advantage, config.clip_ratio).sum()
     # With the same divisor as the policy's, so that layers which they share keep their balance.
@@ -63,8 +67,12 @@ def ppo_loss(output: "Output", rollout: "Rollout", config: Config, reward: Tenso
 
 def categorical_parts(policy: object) -> list[Tensor]:
     """The log-probabilities, [T, B, ..., A], of each categorical part of `policy`."""
-    if isinstance(policy, torch.distributions.Categorical):
+    if isinstance(policy, distributions.Independent):
+        return categorical_parts(policy.base_dist)
+    if isinstance(policy, distributions.Categorical):
         return [policy.logits]
+    if isinstance(policy, distributions.Bernoulli):
+        return [functional.logsigmoid(torch.stack([-policy.logits, policy.logits], -1))]
     return policy._categorical_parts() if hasattr(policy, "_categorical_parts") else []
 
 
@@ -97,17 +105,24 @@ class AdvantageSize:
     @property
     def value(self) -> Tensor:
         """A scalar, which is 1 until there has been an advantage."""
-        squares, steps = self.sums
-        return torch.where(squares > 0, (squares / steps).sqrt().clamp(min=1e-12), 1.0).float()
+        return _root_mean_square(self.sums)
 
     def add(self, advantage: Tensor, valid: Tensor) -> None:
         """Both are [T, B]."""
-        counts = valid & advantage.isfinite()
-        squares = advantage.where(counts, 0.0).double().square().sum()
-        self._unshared += torch.stack([squares, counts.sum()])
+        self._unshared += _sums_of(advantage, valid)
 
     def share(self, learners: Group) -> None:
         """Takes in what all learners have added. It is a collective."""
         total = learners.all_reduce(self._unshared) if learners.size > 1 else self._unshared
         self.sums = _MEMORY * self.sums + total
         self._unshared = torch.zeros_like(self.sums)
+
+
+def _sums_of(advantage: Tensor, valid: Tensor) -> Tensor:
+    counts = valid & advantage.isfinite()
+    return torch.stack([advantage.where(counts, 0.0).double().square().sum(), counts.sum()])
+
+
+def _root_mean_square(sums: Tensor) -> Tensor:
+    squares, steps = sums
+    return torch.where(squares > 0, (squares / steps).sqrt().clamp(min=1e-12), 1.0).float()

@@ -45,6 +45,7 @@ class Updater:
         self.agent = agent
         self._config, self._max_grad_norm = config, config.grad_norm_clipping
         self._is_alone = channel.size == 1
+        self.metric_names: set[str] = set()  # Of all that the loss has returned.
         self.advantage_size = None
         if config.loss == "ppo":
             self.advantage_size = AdvantageSize(next(agent.parameters()).device)
@@ -144,6 +145,7 @@ class Updater:
     def _loss(self, rollout: "Rollout") -> tuple[torch.Tensor, Mapping[str, Any]]:
         with _as_learning(), diagnostics.collecting() as figures:
             loss, metrics = self.agent._loss_to_minimise(rollout)
+        self.metric_names.update(metrics)
         return loss, {**figures, **metrics}
 
 

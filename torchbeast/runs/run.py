@@ -42,6 +42,7 @@ class Run:
         learners: Group,
         record: Record | None,
         journal: Journal,
+        symptoms: Symptoms,
     ) -> None:
         self.path, self.config, self.metrics = path, config, metrics
         self.last_row: dict[str, Any] = {}
@@ -58,7 +59,7 @@ class Run:
         self._unsent: deque[Message] = deque(maxlen=MAX_MESSAGES)
         self._owes_sync = False
         self._skips_in_a_row = 0
-        self._symptoms = Symptoms(updater.agent, is_trained=bool(metrics.steps or config.init_from))
+        self._symptoms = symptoms
         self._logged_by_user: set[str] = set()
 
     @property
@@ -101,7 +102,7 @@ class Run:
     def take_in(self, rollout: Rollout, summary: RolloutSummary, times: Times) -> None:
         self.metrics.add_times(times)
         self.metrics.add_rollout(summary, rollout.env_id)
-        self._symptoms.add_rollout(rollout, summary.valid_steps)
+        self._symptoms.add_rollout(rollout)
         self._owes_sync = True
         if self.trace:
             self.trace.note_rollout()
@@ -254,7 +255,9 @@ class Run:
                     "The log's skipped_updates counts them.",
                     logging.WARNING,
                 )
-            self._symptoms.add_row(row)
+            # A user's column may have a diagnostic's name and another meaning.
+            theirs = (self._logged_by_user | self._updater.metric_names) & {*diagnostics.COLUMNS}
+            self._symptoms.add_row({name: x for name, x in row.items() if name not in theirs})
             record = self._record
             self.last_row = record.write_row(row, self._symptoms.current) if record else row
 

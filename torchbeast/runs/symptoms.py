@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.data import Rollout
-from torchbeast.agents.normalization import has_units
+from torchbeast.agents.normalization import RunningNorm, has_units
 from torchbeast.envs.spaces import AnySpace, choices_of, flatten_actions, flatten_space
 from torchbeast.learning.diagnostics import COLUMNS
 
@@ -41,15 +41,17 @@ class Symptom(NamedTuple):
 class Symptoms:
     """Watches rank 0's rollouts and the log's rows. `current` lists what is wrong now."""
 
-    def __init__(self, agent: Agent, is_trained: bool) -> None:
-        """The first return of an agent that `is_trained` may be the best, and then cannot rise."""
-        self._agent, self._is_trained = agent, is_trained
-        self._least_entropy = _least_entropy(agent.action_space)
+    def __init__(self, agent: Agent, env_spaces: tuple[AnySpace, AnySpace], step: int) -> None:
+        """`env_spaces` are of observations and actions. The run starts, or resumes, at `step`."""
+        self._agent, self._observation_space, self._first_step = agent, env_spaces[0], step
+        # A trained agent's first return may be the best, and then cannot rise.
+        self._is_trained = bool(step or agent.config.init_from)
+        self._least_entropy = _least_entropy(env_spaces[1])
         self._of_units: list[Symptom] | None = None
         self._of_window: list[Symptom] = []
         self._steps, self._has_reward = 0, False
         self._first_returns: list[float] = []
-        self._has_one_return, self._has_risen = not is_trained, False
+        self._has_one_return, self._has_risen = not self._is_trained, False
         self._rows: list[Mapping[str, Any]] = []
         self._rollouts = self._windows = 0
 
@@ -57,16 +59,17 @@ class Symptoms:
     def current(self) -> list[Symptom]:
         return [*self._of_rewards(), *(self._of_units or []), *self._of_window]
 
-    def add_rollout(self, rollout: Rollout, valid_steps: int) -> None:
+    def add_rollout(self, rollout: Rollout) -> None:
         self._rollouts += 1
-        self._steps += valid_steps
         self._has_reward = self._has_reward or bool(rollout.steps.reward.any())
         if self._of_units is None:
-            self._of_units = list(_extreme_units(self._agent, rollout))[:1]
+            self._of_units = list(_extreme_units(self._agent, self._observation_space, rollout))[:1]
 
     def add_row(self, row: Mapping[str, Any]) -> None:
         returns, first = row["episode_returns"], self._first_returns
-        self._has_reward |= any(returns)  # They are of all learners.
+        self._steps = row["step"] - self._first_step
+        # This is of all learners, and reaches back before a resume.
+        self._has_reward |= abs(row["mean_return_100"]) > 0
         first += returns[: _EPISODES_WITH_ONE_RETURN - len(first)]
         self._has_one_return &= all(value == first[0] for value in returns)
         self._rows.append(row)
@@ -80,7 +83,10 @@ class Symptoms:
 
     def _of_rewards(self) -> Iterator[Symptom]:
         advice = "check the env's reward, or explore more with a higher --entropy_cost"
-        if self._steps < min(_STEPS_WITHOUT_REWARD, self._agent.config.total_steps / 2):
+        config = self._agent.config
+        # Many envs pay only as an episode ends.
+        has_played = len(self._first_returns) >= 20 or self._steps >= 2000 * config.num_actors
+        if not has_played or self._steps < min(_STEPS_WITHOUT_REWARD, config.total_steps / 2):
             return
         if not self._has_reward:
             yield Symptom("no reward seen yet", advice)
@@ -127,11 +133,15 @@ def _least_entropy(action_space: AnySpace) -> float:
     return total
 
 
-def _extreme_units(agent: Agent, rollout: Rollout) -> Iterator[Symptom]:
+def _extreme_units(agent: Agent, space: AnySpace, rollout: Rollout) -> Iterator[Symptom]:
     """Of the floating-point leaves that reach the network as they are."""
-    if agent.config.normalize_observations:
+    has_own_norm = any(
+        isinstance(module, RunningNorm) and not name.startswith("normalizers.")
+        for name, module in agent.named_modules()
+    )
+    if agent.config.normalize_observations or has_own_norm:
         return
-    leaves, structure = flatten_space(agent.observation_space, "observation")
+    leaves, structure = flatten_space(space, "observation")
     for leaf, values in zip(
         leaves, structure.flatten_up_to(rollout.steps.observation), strict=True
     ):

@@ -18,7 +18,10 @@ _RESAMPLES = 10_000
 def compare_runs(runs: Sequence[str], command: CompareCommand) -> list[dict[str, Any]]:
     """One dict of JSON data for each group of runs that differ only in seed."""
     require("scipy", "A comparison")
-    rows = read_each(runs, functools.partial(read_rows, column=command.column))
+    rows = read_each(
+        runs,
+        functools.partial(read_rows, column=command.column, needs_time=command.score is not None),
+    )
     return [
         {"label": label, "runs": [str(log.parent) for log in logs], "column": command.column}
         | _final_scores([rows[log] for log in logs])

@@ -46,15 +46,17 @@ def read_each(runs: Sequence[str], read: Callable[[Path], T]) -> dict[Path, T]:
     return found
 
 
-def read_rows(log: Path, column: str, needs_time: bool = False) -> Rows:
+def read_rows(log: Path, column: str, needs_time: bool = True) -> Rows:
     # A mean over episodes counts as often as its row has episodes.
     stem, slash, task = column.partition("/")
     weight = (
         f"episodes{slash}{task}" if stem in ("mean_episode_return", "mean_episode_length") else ""
     )
-    wanted = {"step", "_time", "steps_per_second", "total_episodes", column, weight} - {""}
+    # A spreadsheet may have made dates of the times, which must not spoil a plot by steps.
+    timing = ["_time", "steps_per_second", "total_episodes"] * needs_time
+    wanted = {"step", *timing, column, weight} - {""}
     columns, names = read_log(log, wanted)
-    for name in ("step", *["_time"] * needs_time, column):
+    for name in ("step", *timing[:1], column):
         if name not in columns:
             hint = did_you_mean(name, names) or f" It has {', '.join(names)}."
             raise NoValues(f"{log} has no column {name}.{hint}")
