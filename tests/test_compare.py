@@ -87,6 +87,14 @@ def test_what_is_missing_is_named(make_run, capsys, monkeypatch):
     assert capsys.readouterr().err.endswith("pip install scipy\n")
 
 
+def test_read_logs_keeps_a_column_of_text_and_refuses_grouped_digits(tmp_path):
+    (log := tmp_path / "a.csv").write_text("step,note,y\n1,fine,2\n")
+    assert torchbeast.read_logs(log)["note"].tolist() == ["fine"]
+    log.write_text("step,note,y\n1,fine,2 000\n")
+    with pytest.raises(torchbeast.UsageError, match="line 2: y is '2 000'"):
+        torchbeast.read_logs(log)
+
+
 def test_read_logs_has_every_column_of_a_real_run(small):
     settings = small | {"total_steps": 200, "eval_interval": 100, "eval_episodes": 2}
     run_dir = torchbeast.train(envs.Seeded, **settings).run_dir

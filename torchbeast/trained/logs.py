@@ -22,7 +22,7 @@ Columns = dict[str, NDArray[Any]]
 
 PLOT_FORMATS = (".png", ".svg", ".pdf")
 _LOG = "logs.csv"
-_NUMBER = re.compile(r"[-+.,\deE]+")
+_NUMBER = re.compile(r"[-+]?\d[\d\s.,']*")
 # The line that names the columns, and its separator.
 _HEADER = re.compile(r'(?i)(?:^|[,;\t|])[#" ]*(?:_time|step)[" ]*([,;\t|])')
 _MISSING = ("", "none", "null", "na", "n/a", "#n/a", "#num!")
@@ -89,7 +89,11 @@ def read_log(path: Path, wanted: Collection[str] | None = None) -> tuple[Columns
             columns[name] = _as_numbers(cells, name, separator, path)
         except UsageError:
             # A column of text is the user's own, but one wrong cell among numbers is a mistake.
-            if wanted is not None or any(map(_NUMBER.fullmatch, cells.values())):
+            if (
+                wanted is not None
+                or name in ("step", "_tick")
+                or any(map(_NUMBER.fullmatch, cells.values()))
+            ):
                 raise
             columns[name] = np.fromiter(map(_as_object, cells.values()), object)
     return _in_order(columns, path) if "step" in columns else columns, names
