@@ -29,6 +29,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("scripts/learn", description=__doc__)
     names = [task.name for task in TASKS]
     parser.add_argument("tasks", nargs="*", help=f"of {', '.join(names)} [all]")
+    parser.add_argument("--seeds", type=int, nargs="+", choices=SEEDS, default=SEEDS, help="[all]")
     parser.add_argument("--docs", type=Path, default=Path("docs"), help="where results go [docs]")
     savedir = Path(tempfile.gettempdir(), f"torchbeast-learn-{os.getuid()}")
     parser.add_argument("--savedir", type=Path, default=savedir, help=f"of the runs [{savedir}]")
@@ -38,7 +39,7 @@ def main() -> None:
 
     missing = [
         (task, seed)
-        for seed in SEEDS
+        for seed in flags.seeds
         for task in TASKS
         if task.name in (flags.tasks or names) and not result_path(flags.docs, task, seed).exists()
     ]

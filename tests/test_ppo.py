@@ -73,6 +73,22 @@ def test_the_loss_its_gradient_and_the_diagnostics_equal_a_loop(seed):
     assert 0 < figures["clip_fraction"] < 1
 
 
+def test_normalised_returns_add_a_cost_for_leaving_the_anchor():
+    torch.manual_seed(0)
+    rollout = fixed_rollout(0, Uniform(None, spaces.Discrete(3), CONFIG), None)
+    start = rollout.log_prob
+    rollout = rollout._replace(anchor=Anchor(start, torch.full_like(start, 0.2), start * 0))
+    policy = torchbeast.Categorical(torch.randn(LENGTH + 1, COLUMNS, 3))
+    output = torchbeast.Output(policy, torch.zeros(LENGTH + 1, COLUMNS))
+    plain, held = (
+        ppo_loss(output, rollout, CONFIG.model_copy(update={"normalize_returns": flag}), start)[0]
+        for flag in (False, True)
+    )
+    ratios = (policy.logits[:-1].gather(-1, rollout.action[..., None])[..., 0] - start).exp()
+    divergence = sum(ratio - 1 - math.log(ratio) for ratio in ratios[rollout.valid].tolist())
+    assert held - plain == pytest.approx(0.02 * divergence / 0.2, 1e-3)
+
+
 def test_the_barrier_takes_each_choice_of_a_nest_and_none_that_is_masked():
     parts = spaces.MultiDiscrete([2, 3]), spaces.Box(-1, 1, (2,)), spaces.MultiBinary(2)
     head = torchbeast.PolicyHead(1, spaces.Tuple(parts))

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from torchbeast.collective.group import Group
 from torchbeast.config import Config
+from torchbeast.learning.diagnostics import MAX_LOG_RATIO
 from torchbeast.learning.losses import (
     Loss,
     clipped_objective,
@@ -25,6 +26,9 @@ if TYPE_CHECKING:
 
 # The weight of the earlier rollouts in the running size of the advantages.
 _MEMORY = 0.9
+# In units of the normalised return. Advantages far below it are the value's errors, as on a solved
+# task. Dividing by their size would have the policy follow them at full speed, and this holds it.
+_KL_COST = 0.02
 # A log-probability that only a mask gives.
 _RULED_OUT = -1e6
 
@@ -53,10 +57,15 @@ def ppo_loss(output: "Output", rollout: "Rollout", config: Config, reward: Tenso
     if size is None:
         size = _root_mean_square(_sums_of(advantage, rollout.valid))
     advantage = (weight * advantage / size).where(rollout.valid, 0.0)
-    pg_loss = -clipped_objective(log_prob - start, advantage, config.clip_ratio).sum()
+    log_ratio = log_prob - start
+    pg_loss = -clipped_objective(log_ratio, advantage, config.clip_ratio).sum()
+    if config.normalize_returns:
+        capped = log_ratio.clamp(max=MAX_LOG_RATIO)
+        divergence = (capped.expm1() - capped).where(rollout.valid, 0.0)
+        pg_loss = pg_loss + _KL_COST * (divergence / size).sum()
     # With the same divisor as the policy's, so that layers which they share keep their balance.
     loss, terms = with_other_terms(
-        pg_loss, log_prob - start, target, output, rollout, config, value_weight=1 / size
+        pg_loss, log_ratio, target, output, rollout, config, value_weight=1 / size
     )
     if config.barrier_cost and (choices := categorical_parts(output.policy)):
         barrier = sum(log_barrier(log_probs[:-1], rollout.valid) for log_probs in choices)
