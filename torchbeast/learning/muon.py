@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from torchbeast.learning.optimizers import Undecorated
 
@@ -18,6 +19,8 @@ _MOMENTUM, _SQUARE_MOMENTUM = 0.9, 0.999
 _COEFFICIENTS, _ROUNDS = (3.4445, -4.775, 2.0315), 5
 # The root mean square of Adam's usual step, over its learning rate.
 _ADAM_STEP_SIZE = 0.2
+# A momentum with no gradient decays to subnormal numbers, whose products are slow on Intel's CPUs.
+_NEGLIGIBLE = 1e-9
 
 
 class Muon(Undecorated):
@@ -87,7 +90,7 @@ def orthogonalized(matrix: Tensor) -> Tensor:
     if len(matrix) > matrix.shape[1]:
         return orthogonalized(matrix.T).T
     first, third, fifth = _COEFFICIENTS
-    matrix = matrix / matrix.norm().clamp(min=1e-12)
+    matrix = functional.hardshrink(matrix / matrix.norm().clamp(min=1e-12), _NEGLIGIBLE)
     for _ in range(_ROUNDS):
         gram = matrix @ matrix.T
         factor = torch.addmm(gram, gram, gram, beta=third, alpha=fifth)
