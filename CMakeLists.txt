@@ -2,7 +2,9 @@ cmake_minimum_required(VERSION 3.24)
 project(torchbeast LANGUAGES C CXX)
 
 set(TORCHBEAST_NATIVE_GRPC AUTO CACHE STRING "Build the gRPC C++ link: ON, OFF or AUTO")
-option(TORCHBEAST_DEVELOP "Make warnings errors, and build the C++ tests if possible" OFF)
+option(TORCHBEAST_DEVELOP "Build the C++ tests if possible" OFF)
+# Only in CI: a newer compiler's new warning must not stop a user's set-up.
+set(TORCHBEAST_WERROR "$ENV{CI}")
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -17,7 +19,7 @@ include(third_party/grpc.cmake)
 
 add_library(warnings INTERFACE)
 target_compile_options(warnings INTERFACE
-  -Wall -Wextra -Wpedantic -Wshadow -Wconversion $<$<BOOL:${TORCHBEAST_DEVELOP}>:-Werror>)
+  -Wall -Wextra -Wpedantic -Wshadow -Wconversion $<$<BOOL:${TORCHBEAST_WERROR}>:-Werror>)
 
 add_library(pool STATIC
   src/cc/links/bridge_link.cc

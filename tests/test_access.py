@@ -169,3 +169,27 @@ def test_an_open_server_takes_a_flag():
     assert is_private(ServerConfig().pipes_basename)
     assert all(map(is_private, ["localhost:1", "[::1]:1", "127.3.2.1:1", "unix:/a:1"]))
     assert not any(map(is_private, ["[::]:1", "192.0.2.1:1", "localhost.example:1", "0:1"]))
+
+
+def test_tls_alone_does_not_keep_strangers_out(files):
+    flags = [f"--{flag}={path}" for flag, path in files(pair("server")).items()]
+    result = run("polybeast_env", "--env", "CartPole-v1", "--address", "0.0.0.0:0", *flags)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "--insecure" in result.stderr
+
+
+@pytest.mark.parametrize("key", ["Ed25519", "P-521", "P-384", "rsa:2048"])
+def test_a_key_works_or_is_refused_by_name(make_learner, tmp_path, link, key):
+    kind = f"ec -pkeyopt ec_paramgen_curve:{key}" if key.startswith("P-") else key
+    new = f"openssl req -x509 -newkey {kind} -noenc -subj /CN=s -keyout s.key -out s.pem"
+    new += " -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(new.split(), cwd=tmp_path, check=True, capture_output=True)
+    server = ServerConfig(tls_cert=tmp_path / "s.pem", tls_key=tmp_path / "s.key")
+    if key in ("Ed25519", "P-521"):
+        with pytest.raises(torchbeast.UsageError, match=f"{key}, which gRPC cannot use"):
+            read_access(server, is_server=True)
+        return
+    with serving(envs.Counter, access=read_access(server, is_server=True)) as address:
+        settings = {"env_servers": address, "num_servers": None, "tls_ca": server.tls_cert}
+        with make_learner(None, Uniform, **settings) as learner:
+            assert_exact(take(learner, 1))

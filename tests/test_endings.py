@@ -20,8 +20,6 @@ from support.agents import Uniform
 from support.checks import read_log, take
 from support.commands import DEADLINE, env_server, run, started, wait_until
 
-from torchbeast.envs import closing
-
 
 def count_closed(folder):
     return sum("closed" in path.read_text() for path in folder.glob("[0-9]*"))
@@ -44,7 +42,7 @@ def test_every_env_has_time_to_close(tmp_path, run_dir, ending):
         if ending == "signal":
             wait_until((run_dir / "logs.csv").exists)
             # As Slurm does, to every process of the job.
-            for process in [learner, *psutil.Process(learner.pid).children()]:
+            for process in [learner, *psutil.Process(learner.pid).children(recursive=True)]:
                 process.terminate()
         status = learner.wait(DEADLINE)
     assert status == {"normal": 0, "signal": -signal.SIGTERM, "error": 1}[ending]
@@ -53,7 +51,7 @@ def test_every_env_has_time_to_close(tmp_path, run_dir, ending):
 
 
 def test_the_deadline_to_close_is_for_each_env(make_learner, monkeypatch, tmp_path):
-    monkeypatch.setattr(closing, "CLOSE_SECONDS", 2)
+    monkeypatch.setattr("torchbeast.acting.connections.CLOSE_SECONDS", 2)
     with make_learner(lambda env_index: envs.SlowToClose(tmp_path, env_index, 0.4), num_actors=8):
         pass
     assert count_closed(tmp_path) == 8
@@ -172,7 +170,7 @@ def test_training_goes_on_through_a_full_disk(make_learner, capsys):
             update_until(lambda: said.append(capsys.readouterr().err) or "model.tar: " in said[-1])
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        assert "Rows wait until there is room" in "".join(said)
+        assert "Rows wait until then" in "".join(said)
         assert checkpoint.read_bytes() == saved
         assert logs.read_bytes().endswith(b"\r\n")
         assert not list(learner.run_dir.glob("**/*.partial"))
@@ -194,17 +192,10 @@ def test_an_orphan_whose_env_holds_the_gil_exits(tmp_path):
                 ctypes.PyDLL(None).sleep(600)
         """)
     )
-    flags = [
-        "--env",
-        "frozen:Frozen",
-        "--num_servers",
-        1,
-        "--step_timeout",
-        9,
-        "--start_timeout",
-        9,
-    ]
+    flags = ["--env", "frozen:Frozen", "--num_servers", 1]
     with started("polybeast", *flags, cwd=tmp_path, stderr=subprocess.DEVNULL) as learner:
         wait_until((tmp_path / "frozen").exists)
-        (server,) = psutil.Process(learner.pid).children()
-    wait_until(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE)
+        orphans = psutil.Process(learner.pid).children(recursive=True)
+    assert len(orphans) >= 2
+    for orphan in orphans:
+        wait_until(lambda it=orphan: not it.is_running() or it.status() == psutil.STATUS_ZOMBIE)

@@ -93,7 +93,7 @@ def assert_is_finite(rollout):
         ("support.envs:Countre", {}, r"Did you mean Counter\?"),
         ("no_such_package.envs:Thing-v0", {}, "pip install no_such_package$"),
         ("envs/my_env.py:make", {}, "not a module name"),
-        ("CartPole-v1", {"env_kwargs": {"size": 3}}, "'size'. Fix --env_kwargs; it takes num_envs"),
+        ("CartPole-v1", {"env_kwargs": {"size": 3}}, "'size'. Fix --env_kwargs; it takes sutton"),
         (lambda: 3, {}, "returned a int. It must return a gymnasium.Env"),
         (envs.Counter(), {}, "not a Counter object"),
     ],

@@ -79,7 +79,7 @@ def test_a_stop_is_heard_while_the_envs_are_built():
         return envs.Counter()
 
     config, tasks = torchbeast.Config(num_servers=0, seed=0), Tasks.of_run("slow", range(1))
-    exam = Exam(config, EnvFactory(slow), tasks, range(1), 1, 1, torch.device("cpu"))
+    exam = Exam(config, EnvFactory(slow), tasks, range(1), 1, 1, torch.device("cpu"), 1)
     assert play(exam, None, lambda _: is_heard.set() or True) is None
     assert all(waits)
 
@@ -96,12 +96,12 @@ def test_greedy_reaches_an_act_that_calls_forward(small):
     assert torchbeast.train(envs.Paying, Direct, **small | settings).metrics["eval/ci95_high"] == 0
 
 
-def test_greedy_with_a_policy_that_has_no_mode_does_not_stop_training(small, monkeypatch):
+def test_greedy_with_a_policy_that_has_no_mode_is_refused_at_the_start(small, monkeypatch):
     monkeypatch.delattr(torchbeast.Categorical, "mode")
     settings = {"eval_interval": 99, "eval_greedy": True, "total_steps": 9}
-    result = torchbeast.train(envs.Paying, Uniform, **small | settings)
-    assert "which Categorical lacks" in (result.run_dir / "out.log").read_text()
-    assert not result.needs_resume
+    with pytest.raises(torchbeast.UsageError, match="which Categorical lacks"):
+        torchbeast.train(envs.Paying, Uniform, **small | settings)
+    assert not small["savedir"].exists()
 
 
 def test_greedy_takes_the_mode_and_sampling_follows_the_seed(make_learner, evaluate):
@@ -195,12 +195,17 @@ def test_the_best_checkpoint_is_that_of_the_best_evaluation(make_learner, evalua
 
 
 def test_an_evaluation_that_fails_does_not_stop_training(small):
-    def only_four(env_index):
-        return [envs.Counter][env_index // 4]()
+    failures = [OSError("no licence")] * 5
 
-    result = torchbeast.train(only_four, total_steps=30, eval_interval=99, **small)
-    assert result.metrics["step"] >= 30
-    assert "Evaluation failed; training goes on" in (result.run_dir / "out.log").read_text()
+    def make(env_index):
+        if env_index == 4 and failures:
+            raise failures.pop()
+        return envs.Counter()
+
+    result = torchbeast.train(make, total_steps=60, eval_interval=20, **small)
+    assert result.metrics["eval/mean_return"] == 7
+    assert "Evaluation failed" in (result.run_dir / "out.log").read_text()
+    assert not json.loads((result.run_dir / "meta.json").read_text())["successful"]
 
 
 def test_evaluation_gets_its_own_options_until_a_resume_turns_it_off(small):
@@ -227,34 +232,40 @@ def test_a_learner_answers_the_others_while_it_evaluates(small, monkeypatch, pee
 
     def gather(_, value):
         said.append(value)
-        return [value, peer if isinstance(value, str) else []]
+        return [value, peer if isinstance(value, str) else type(value)()]
 
     monkeypatch.setattr(periodic, "gather_json", gather)
     monkeypatch.setattr(periodic, "_ROLL_CALL_SECONDS", 0)
+    if peer == "failed":
+        with pytest.raises(torchbeast.EnvError, match="final evaluation failed"):
+            torchbeast.train(envs.Counter, total_steps=9, eval_interval=99, **small)
+        return
     result = torchbeast.train(envs.Counter, total_steps=9, eval_interval=99, **small)
-    assert said[0] == "playing"
+    assert said[1] == "playing"
     assert ("done" in said) == ("eval/mean_return" in result.metrics) == (peer == "done")
     assert result.needs_resume == (peer == "stopped")
 
 
 @pytest.mark.parametrize("stop", ["time", "signal"])
 def test_a_resume_makes_up_an_interrupted_evaluation(small, stop):
+    signals = [signal.SIGUSR1] * (stop == "signal")
+
     def warned(env_index):
-        if env_index == 4:
-            signal.raise_signal(signal.SIGUSR1)
+        if env_index == 4 and signals:
+            signal.raise_signal(signals.pop())
         return envs.Counter()
 
     settings = small | {"xpid": "run", "total_steps": 9, "eval_interval": 99}
     run_dir = small["savedir"] / "run"
     if stop == "time":
-        assert torchbeast.train(envs.Counter, time_limit=1e-6, **settings).needs_resume
+        assert torchbeast.train(warned, time_limit=1e-6, **settings).needs_resume
     else:
         with pytest.raises(SystemExit, match="75"):
             torchbeast.train(warned, **settings)
     assert "final evaluation is still owed. Resume with" in (run_dir / "out.log").read_text()
     assert not json.loads((run_dir / "meta.json").read_text())["successful"]
     for _ in range(2):
-        assert not torchbeast.train(envs.Counter, time_limit=1e-6, **settings).needs_resume
+        assert not torchbeast.train(warned, time_limit=1e-6, **settings).needs_resume
     assert [row["eval/mean_return"] for row in read_log(run_dir)] == [None, "7.0"]
 
 

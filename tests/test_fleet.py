@@ -6,7 +6,6 @@ import queue
 import re
 import signal
 import subprocess
-import threading
 import time
 
 import grpc
@@ -39,19 +38,19 @@ def remote(make_learner):
 
 
 def test_servers_join_and_leave_through_a_file(remote, tmp_path):
-    ledger, listing, built = Ledger(), tmp_path / "servers.txt", {"a": set(), "b": set()}
+    ledger, listing = Ledger(), tmp_path / "servers.txt"
 
     class Counted(Traced):
         def __init__(self, env_index, server):
             super().__init__(env_index)
-            self.open = built[server]
-            self.open.add(env_index)
+            self.mark = tmp_path / f"{server}-{env_index}-{os.getpid()}"
+            self.mark.touch()
 
         def close(self):
-            self.open.remove(self.env_index)
+            self.mark.unlink()
 
     def follow(sizes, lives):
-        ledger.follow(learner, lambda: list(map(len, built.values())) == sizes)
+        ledger.follow(learner, lambda: [len([*tmp_path.glob(f"{x}-*")]) for x in "ab"] == sizes)
         ledger.follow(learner, lambda: ledger.has_stepped(range(6), lives))
 
     with (
@@ -112,18 +111,19 @@ def test_one_server_serves_several_learners(remote):
         assert_exact(rollouts)
 
 
-def test_a_slow_server_does_not_hold_the_others_back(remote):
-    may_step = threading.Event()
+def test_a_slow_server_does_not_hold_the_others_back(remote, tmp_path):
+    may_step = tmp_path / "may_step"
 
     class Slow(envs.Counter):
         def step(self, action):
-            assert may_step.wait(DEADLINE)
+            while self.env_index >= 2 and not may_step.exists():
+                time.sleep(0.02)
             return super().step(action)
 
-    with serving(envs.Counter) as fast, serving(Slow) as slow, remote([fast, slow]) as learner:
+    with serving(Slow) as fast, serving(Slow) as slow, remote([fast, slow]) as learner:
         rollouts = take(learner, 200)
         assert set(assert_exact(rollouts)) <= {0, 1}
-        may_step.set()
+        may_step.touch()
         assert len(assert_exact(rollouts + take_until_each_env_has(learner, 1))) == 4
 
 
@@ -290,15 +290,17 @@ def test_a_drain_is_no_fault_even_if_the_learner_is_busy(remote):
             assert not learner.metrics.get("server_faults")
 
 
-def test_a_quick_odd_server_does_not_outvote_slow_ones(remote, monkeypatch):
+def test_a_quick_odd_server_does_not_outvote_slow_ones(remote, monkeypatch, tmp_path):
     monkeypatch.setattr("torchbeast.acting.fleet.ANSWER_SECONDS", 0)
-    is_decided = threading.Event()
+    is_decided = tmp_path / "is_decided"
 
     class Slow(envs.Counter):
         """The second server is not heard before the vote, which leaves one against one."""
 
         def reset(self, **arguments):
-            is_decided.wait(1 if self.env_index < 4 else DEADLINE)
+            time.sleep(1)
+            while self.env_index >= 4 and not is_decided.exists():
+                time.sleep(0.02)
             return super().reset(**arguments)
 
     with (
@@ -307,12 +309,19 @@ def test_a_quick_odd_server_does_not_outvote_slow_ones(remote, monkeypatch):
         serving(envs.Cue) as odd,
         remote([odd, one, two], num_actors=6) as learner,
     ):
-        is_decided.set()
+        is_decided.touch()
         assert learner.agent.observation_space == envs.Counter.observation_space
 
 
-def test_a_server_of_another_env_with_the_same_spaces_gets_a_warning(remote):
-    with serving(envs.Counter) as one, serving(envs.Seeded) as two, remote([one, two]) as learner:
-        take_until_each_env_has(learner, 2)
-    words = f"{two} serves support.envs:Seeded, not support.envs:Counter"
-    assert words in (learner.run_dir / "out.log").read_text()
+@pytest.mark.parametrize("asked_for", [None, "support.envs:Seeded"])
+def test_a_server_of_another_env_with_the_same_spaces_is_left_out(make_learner, asked_for):
+    with (
+        serving(envs.Counter) as one,
+        serving(envs.Seeded) as two,
+        make_learner(asked_for, Uniform, env_servers=[one, two], num_servers=None) as learner,
+    ):
+        rollout = torchbeast.Rollout.cat(take(learner, 10))
+    odd, kept = (one, {2, 3}) if asked_for else (two, {0, 1})
+    assert set(rollout.env_id.tolist()) <= kept
+    assert learner.config.env == (asked_for or "support.envs:Counter")
+    assert f"Going on without server {odd}" in (learner.run_dir / "out.log").read_text()

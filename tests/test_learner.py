@@ -204,9 +204,10 @@ def test_a_run_that_cannot_learn_ends(make_learner):
         poisoned = rollout._replace(log_prob=rollout.log_prob * math.nan)
         with pytest.raises(torchbeast.UsageError, match="100 updates in a row"):
             list(map(learner.update, [poisoned] * 100))
-        learner.agent.policy.bias.data.fill_(math.nan)
-        with pytest.raises(torchbeast.UsageError, match="policy is NaN"):
-            take(learner, 100)
+    learner = make_learner(envs.Counter)
+    learner.agent.policy.bias.data.fill_(math.nan)
+    with pytest.raises(torchbeast.UsageError, match="policy is NaN"), learner:
+        take(learner, 100)
 
 
 def test_rollouts_too_large_for_the_host_are_refused(make_learner):

@@ -61,7 +61,11 @@ PRESETS = {
         **{"unroll_length": 16, "minibatches": 4, "trace_lambda": 0.8},
         **{"reward_scale": 0.3, "learning_rate": 0.003},
     },
-    "atari": {**ATARI, "total_steps": 50_000_000, "unroll_length": 20, "learning_rate": 0.0006},
+    "atari": {
+        **ATARI,
+        **{"optimizer": "tf_rmsprop", "total_steps": 50_000_000},
+        **{"unroll_length": 20, "learning_rate": 0.0006},
+    },
     "torchbeast": {
         **ATARI,
         **{"network": "resnet", "num_actors": 4, "num_servers": 4, "groups_per_server": 2},

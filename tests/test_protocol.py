@@ -1,6 +1,7 @@
 """The server against bytes put together by hand from docs/protocol.md."""
 
 import contextlib
+import functools
 import queue
 import re
 import struct
@@ -153,10 +154,13 @@ def test_a_bad_reply_ends_that_servers_streams_only(
 
 
 def test_an_odd_server_is_refused_and_both_spaces_are_shown(make_learner):
+    def make(env_index, is_odd=False):
+        return envs.Cue() if is_odd else envs.Counter(env_index)
+
     with (
-        serving(envs.Cue) as odd,
-        serving(envs.Counter) as one,
-        serving(envs.Counter) as two,
+        serving(functools.partial(make, is_odd=True)) as odd,
+        serving(functools.partial(make)) as one,
+        serving(functools.partial(make)) as two,
         make_learner(None, env_servers=[odd, one, two], num_servers=None, num_actors=6) as learner,
     ):
         assert set(assert_exact(take(learner, 20))) <= {2, 3, 4, 5}

@@ -1,6 +1,8 @@
 """Envs and servers that fail, hang and come back."""
 
 import ast
+import contextlib
+import functools
 import json
 import re
 import signal
@@ -63,12 +65,12 @@ def test_an_env_that_fails_once_is_replaced(make_learner, tmp_path, mode):
 def test_a_flood_of_faults_is_counted_and_told_once(make_learner):
     class Brittle(envs.Counter):
         def step(self, action):
-            if self.episode == 2:
+            if self.episode == 5:
                 raise ZeroDivisionError(f"env {self.env_index} is worn out")
             return super().step(action)
 
     with make_learner(Brittle, Uniform) as learner:
-        take(learner, 100)
+        take(learner, 200)
     assert learner.metrics["env_faults"] > 50
     assert messages(learner).count("Traceback") == 1
 
@@ -94,7 +96,8 @@ def test_a_local_server_that_dies_or_hangs_is_named_and_restarted(
         if isinstance(how, str):
             (tmp_path / "5").write_text(how)
         else:
-            servers[0].send_signal(how)
+            for process in (servers[0], *servers[0].children() * (how == signal.SIGSTOP)):
+                process.send_signal(how)
         ledger.follow(learner, lambda: sum(ledger.has_stepped([e], 2) for e in range(8)) == 2)
         (dead,) = (server for server in servers if not server.is_running())
         assert len(children()) == 4
@@ -161,10 +164,13 @@ def test_with_no_server_left_the_run_saves_and_ends(make_learner, deterministic)
 def test_a_server_whose_envs_always_fail_is_left_out_while_another_works(make_learner):
     ledger = Ledger()
 
-    def broken():
-        raise FileNotFoundError("no ROM on this host")
+    def make(env_index, has_rom):
+        if not has_rom:
+            raise FileNotFoundError("no ROM on this host")
+        return Traced(env_index)
 
-    with serving(Traced) as good, serving(broken) as bad:
+    working, broken = (functools.partial(make, has_rom=has_rom) for has_rom in (True, False))
+    with serving(working) as good, serving(broken) as bad:
         with make_learner(None, Uniform, env_servers=[bad, good], num_servers=None) as learner:
             ledger.follow(learner, lambda: f"Going on without server {bad}" in messages(learner))
             ledger.follow(learner, lambda: ledger.has_stepped([2, 3]))
@@ -247,13 +253,14 @@ def test_a_close_that_hangs_does_not_hide_the_fault_before_it(make_learner, tmp_
     assert re.search(r"(?s)no reply within 1 s.*in close.*boom in step", messages(learner))
 
 
-def test_a_constructor_that_hangs_does_not_block_its_server_for_good(make_learner, monkeypatch):
-    monkeypatch.setattr("torchbeast.envs.construction.CLOSE_SECONDS", 0.5)
-    is_first, is_done = [True], threading.Event()
+def test_a_constructor_that_hangs_does_not_block_its_server(make_learner, tmp_path):
+    is_done = tmp_path / "is_done"
 
     def make(env_index):
-        if is_first and is_first.pop():
-            is_done.wait(120)
+        with contextlib.suppress(FileExistsError):
+            (tmp_path / "first").mkdir()
+            while not is_done.exists():
+                time.sleep(0.02)
         return envs.Counter(env_index)
 
     with serving(make) as address:
@@ -261,7 +268,7 @@ def test_a_constructor_that_hangs_does_not_block_its_server_for_good(make_learne
             make_learner(None, env_servers=address, num_servers=None, start_timeout=2)
         with make_learner(None, env_servers=address, num_servers=None) as learner:
             assert_exact(take(learner, 3))
-        is_done.set()
+        is_done.touch()
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from google.protobuf import descriptor_pb2
+from support.board import Board
 from support.commands import TESTS
 
 import torchbeast
@@ -130,3 +131,24 @@ def test_its_peers_are_still_understood(release):
     wire.DESCRIPTOR.CopyToProto(new)
     assert any("Space.Box.dtype = 1" in name for name in wire_names(old))
     assert set(wire_names(old)) <= set(wire_names(new))
+
+
+def test_an_agent_on_a_board_that_was_read_the_wrong_way_round_plays_and_resumes(tmp_path):
+    run_dir = shutil.copytree(RELEASED / "1" / "board", tmp_path / "board")
+    played = json.loads((RELEASED / "1" / "board.json").read_text())
+    policy, boards = (
+        torchbeast.load(run_dir, greedy=True),
+        [Board().reset(seed=n)[0] for n in range(20)],
+    )
+    assert list(map(policy, boards)) == played["actions"]
+    features = policy.agent.torso(torch.tensor(np.stack(boards))[None])
+    assert features.sum(-1)[0].tolist() == pytest.approx(played["values"], abs=1e-4)
+    for settings in (
+        {"xpid": "board", "total_steps": 13_000},
+        {"init_from": run_dir, "total_steps": 99},
+    ):
+        result = torchbeast.train(
+            savedir=tmp_path, **{"num_servers": 0, "learning_rate": 1e-5} | settings
+        )
+        assert result.agent.torso.leaves[0].convs[0].in_channels == 3
+        assert result.metrics["mean_return_100"] > 0.9

@@ -53,9 +53,9 @@ def test_a_run_from_remote_servers_says_what_it_is_scored_on(small, evaluate, ca
         settings = small | {"env_servers": address, "num_servers": None}
         run_dir = torchbeast.train(total_steps=10, **settings).run_dir
         assert evaluate(run_dir)[1] == ""
-        score, notes = evaluate(run_dir, "--env_servers", address, "--env", "support.envs:Paying")
-        assert "serves support.envs:Counter, not support.envs:Paying" in notes
-        assert score["env"] == "support.envs:Counter"
+        with pytest.raises(SystemExit, match="2"):
+            evaluate(run_dir, "--env_servers", address, "--env", "support.envs:Paying")
+        assert "serves support.envs:Counter, not support.envs:Paying" in capfd.readouterr().err
         with pytest.raises(SystemExit, match="2"):
             evaluate(run_dir, "--env_kwargs", '{"length": 2}')
         assert "chooses what it runs" in capfd.readouterr().err

@@ -59,7 +59,7 @@ def test_flags_take_exponents_lists_and_json():
     [
         ("--learning-rate 1", r"no flag --learning-rate. Did you mean --learning_rate\?"),
         ("--precis float32", r"no flag --precis. Did you mean --precision\?"),
-        ("CartPole-v1", "no flag CartPole-v1. See polybeast --help"),
+        ("CartPole-v1", "No flag takes 'CartPole-v1'. .* See polybeast --help"),
         ("--env", "--env: expected one argument"),
         ("--batch_size 0", "--batch_size cannot be '0'.*greater than or equal to 1"),
         ("--batch_size eight", "--batch_size cannot be 'eight'.*valid integer"),

@@ -22,6 +22,7 @@ CLASSIC = {"env": "CartPole-v1", "preset": "classic"}
 
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("stage", ADVICE)
+@pytest.mark.plain
 def test_the_status_names_the_slow_stage(make_learner, stage, deterministic, monkeypatch):
     monkeypatch.setattr(progress, "_LINE_SECONDS", 0)
     delays = dict.fromkeys(ADVICE, 0) | {stage: 0.02}
@@ -81,10 +82,16 @@ def test_default_sizes_follow_the_batch_the_env_and_the_cores(cores, settings, s
     assert (config.num_actors, config.num_servers, config.groups_per_server) == sizes
 
 
-@pytest.mark.parametrize(("servers", "threads"), [(None, 1), (4, 1), (3, 0)])
-def test_an_atari_group_has_one_thread_if_servers_fill_the_cores(servers, threads):
+@pytest.mark.parametrize(("servers", "threads"), [(None, 1), (3, 1), (2, 2)])
+def test_an_atari_group_has_the_cores_of_its_server(servers, threads):
     share = mock.Mock(cores=4, local_rank=0)
     roster = Roster(Config(num_servers=servers), EnvFactory("ALE/Pong-v5"), share)
     with mock.patch("ale_py.AtariVectorEnv.__init__", autospec=True, return_value=None) as build:
-        pickle.loads(roster._pickled_factory).split()[0].make(0, 0, 2).closed = True
+        pickle.loads(roster._packed.data).split()[0].make(0, 0, 2).closed = True
     assert build.call_args.kwargs["num_threads"] == threads
+
+
+def test_a_remote_atari_group_has_one_thread():
+    with mock.patch("ale_py.AtariVectorEnv.__init__", autospec=True, return_value=None) as build:
+        EnvFactory("ALE/Pong-v5").make(0, 0, 2).closed = True
+    assert build.call_args.kwargs["num_threads"] == 1

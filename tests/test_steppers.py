@@ -6,7 +6,6 @@ import gc
 import itertools
 import subprocess
 import sys
-import threading
 import weakref
 
 import gymnasium
@@ -42,7 +41,7 @@ def values_of(space, env_index):
 
 def group_of(env, replaces_envs=False, **kwargs):
     hello = wire.Hello(env_indices=range(3), seeds=range(3))
-    members = Members(hello.env_indices, hello.seeds, threading.Event())
+    members = Members(hello.env_indices, hello.seeds)
     group = Group(EnvFactory(env, kwargs), hello, members, replaces_envs)
     group.first_reply(memoryview(bytearray(group.max_reply_size)))
     return group

@@ -1,12 +1,23 @@
 """Reinforcement learning with a C++ actor pool, gRPC env servers and a PyTorch learner."""
 
 import os
-from typing import TYPE_CHECKING
-
-from torchbeast.importing import lazy_exports as _lazy_exports
+import sys
+from typing import TYPE_CHECKING, Any
 
 # gRPC's fork handlers break the children of an env that forks, as AsyncVectorEnv does.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+
+def _hide_ctrl_c(kind: type[BaseException], *rest: Any) -> None:
+    if kind is not KeyboardInterrupt:
+        sys.__excepthook__(kind, *rest)
+
+
+# A command spends its first half second on imports, before it can catch anything.
+_COMMANDS = ("polybeast", "polybeast_env", "polybeast_learner", "monobeast", "torchbeast")
+_program = sys.orig_argv[-len(sys.argv)] if sys.argv[:1] == ["-m"] else "".join(sys.argv[:1])
+if _program.rpartition("/")[2].partition(".")[0] in _COMMANDS and not _program.endswith(".py"):
+    sys.excepthook = _hide_ctrl_c
 
 # Names load on first use: importing torch takes seconds, and env servers never need it.
 _HOMES = {
@@ -34,6 +45,10 @@ _HOMES = {
     "vtrace": "learning.vtrace",
 }
 __all__ = list(_HOMES)
+
+
+from torchbeast.importing import lazy_exports as _lazy_exports  # noqa: E402
+
 __getattr__ = _lazy_exports(__name__, _HOMES)
 
 if TYPE_CHECKING:

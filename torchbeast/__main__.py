@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from torchbeast.command_line import (
@@ -61,7 +62,7 @@ def _evaluate(arguments: Sequence[str]) -> None:
     how = "greedy" if score["greedy"] else "sampled"
     print(f"{score['checkpoint']} at step {score['step']:,}, {how} actions")
     for name, figures in score.get("tasks", {}).items():
-        print(f"{name}: {_describe(figures)}")
+        print(f"{name}: {_describe(score | figures)}")
     print(f"{'All tasks' if 'tasks' in score else score['env']}: {_describe(score)}")
     if "video" in score:
         print(f"Wrote {score['video']}")
@@ -76,8 +77,12 @@ def _describe(figures: dict[str, Any]) -> str:
         words += f" in one episode of {length:.0f} steps"
     else:
         words += f" over {count} episodes of {length:.1f} steps on average"
-    if cut := figures["cut_episodes"]:
-        words += f"; {cut} {'was' if cut == 1 else 'were'} cut by --max_episode_steps"
+    lost = figures["lost_episodes"]
+    for number, fate in (
+        (figures["cut_episodes"] - lost, "cut by --max_episode_steps"),
+        (lost, f"cut by a fault, the last by {figures.get('last_fault')}"),
+    ):
+        words += f"; {number} {'was' if number == 1 else 'were'} {fate}" * bool(number)
     return words
 
 
@@ -114,4 +119,7 @@ def _export(arguments: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
+    # `python -m` has put the current folder first, and that may be someone else's run.
+    if sys.path[0] == str(Path.cwd()):
+        del sys.path[0]
     main()

@@ -123,6 +123,7 @@ class StockPolicy:
 class RolloutSummary:
     valid_steps: int
     episode_step_sum: int
+    lost_episodes: int
     episode_returns: list[float]
     episode_columns: list[int]
     episode_length_sum: int

@@ -3,6 +3,12 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+def catch_signal(number: int, socket: int) -> None:
+    """From now on the signal only shuts `socket` for reading, or does nothing if that is -1.
+
+    Python's `signal` module does not see this, and in a fork the signal acts as it did before.
+    """
+
 def step_each(
     envs: tuple[Any, ...],
     actions: tuple[Any, ...],

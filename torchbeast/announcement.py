@@ -10,13 +10,17 @@ from torchbeast.agents.agent import Agent
 from torchbeast.agents.building import warn_of_modes
 from torchbeast.collective.group import gather_json
 from torchbeast.collective.joining import world
+from torchbeast.envs.images import describe_images
 from torchbeast.runs.run import Run
 from torchbeast.startup import Plan
+
+_MOST_IMAGES = 8
 
 
 def announce(run: Run, plan: Plan, agent: Agent, device: torch.device, fleet: Fleet) -> None:
     config, size = run.config, plan.place.size
     what = f"{type(agent).__name__} on {config.env} with preset {config.preset}, seed {config.seed}"
+    what = ", ".join([what, *describe_images(agent.observation_space)[:_MOST_IMAGES]])
     here = f"device {device}: {fleet.description}."
     if not plan.place.is_launched:
         run.say(f"Training {what}, {here}")

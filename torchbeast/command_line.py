@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import ctypes
+import json
 import os
 import signal
 import sys
@@ -12,7 +13,7 @@ from typing import Any, NoReturn, TypeVar
 
 from pydantic.fields import FieldInfo
 
-from torchbeast.command_settings import PATH_IS_OPTIONAL, REPEATS
+from torchbeast.command_settings import PATH_IS_OPTIONAL
 from torchbeast.config import Settings
 from torchbeast.errors import CollectiveError, EnvError, SaveError, UsageError, did_you_mean
 
@@ -24,6 +25,7 @@ SettingsT = TypeVar("SettingsT", bound=Settings)
 USAGE = "%(prog)s [--FLAG VALUE ...]"
 
 _STDOUT, _STDERR = 1, 2
+_YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -39,6 +41,33 @@ class _PrintVersion(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
         print(describe_build())
         parser.exit()
+
+
+class _Gather(argparse.Action):
+    """A list or a JSON object that is given twice has the items of both."""
+
+    def __call__(self, parser: Any, flags: argparse.Namespace, text: Any, *_: Any) -> None:
+        if earlier := getattr(flags, self.dest, None):
+            try:
+                text = json.dumps(json.loads(earlier) | json.loads(text))
+            except (ValueError, TypeError):
+                text = text and f"{earlier},{text}"
+        setattr(flags, self.dest, text)
+
+
+def spell_switches(argv: Sequence[str], model: type[Settings]) -> list[str]:
+    """Turns `--use_lstm False` into `--no-use_lstm`, and so on."""
+    fields = model.model_fields.items()
+    switches = {f"--{field.alias or name}" for name, field in fields if field.annotation is bool}
+    words: list[str] = []
+    for word in argv:
+        flag, equals, value = word.partition("=")
+        for part in [flag, value] if equals and flag in switches else [word]:
+            if words[-1:] and words[-1] in switches and part.lower() in _YES + _NO:
+                words[-1] = words[-1] if part.lower() in _YES else f"--no-{words[-1][2:]}"
+            else:
+                words.append(part)
+    return words
 
 
 def describe_build() -> str:
@@ -103,9 +132,15 @@ def _parse(parser: _Parser, model: type[Settings], argv: Sequence[str] | None) -
         group = parser.add_argument_group(title)
         for name, field in fields.items():
             group.add_argument(f"--{field.alias or name}", **_flag_options(field))
+    argv = spell_switches(sys.argv[1:] if argv is None else argv, model)
     flags, unknown = parser.parse_known_intermixed_args(argv)
     if unknown:
         typed = unknown[0].partition("=")[0]
+        if not typed.startswith("-"):
+            raise UsageError(
+                f"No flag takes {unknown[0]!r}. Put its flag before it, quotes around a value with "
+                f"spaces, and commas between the items of a list. See {parser.prog} --help."
+            )
         known = (f"--{field.alias or name}" for name, field in model.model_fields.items())
         hint = did_you_mean(typed, known)
         raise UsageError(f"There is no flag {typed}.{hint or f' See {parser.prog} --help.'}")
@@ -122,8 +157,8 @@ def _flag_options(field: FieldInfo) -> dict[str, Any]:
         options["help"] += f" [{field.default}]"
     if PATH_IS_OPTIONAL in field.metadata:
         return options | {"metavar": "PATH", "nargs": "?", "const": ""}
-    if REPEATS in field.metadata:
-        options["action"] = "append"
+    if typing.get_origin(field.annotation) in (tuple, dict):
+        options["action"] = _Gather
     is_choice = typing.get_origin(field.annotation) is typing.Literal
     return options | {"metavar": "|".join(typing.get_args(field.annotation)) if is_choice else "X"}
 

@@ -6,9 +6,11 @@ from pydantic import BeforeValidator, Field
 
 from torchbeast.config import (
     AccessSettings,
+    Arguments,
+    Config,
     Count,
-    JsonObject,
     Natural,
+    Options,
     PathText,
     Servers,
     Settings,
@@ -17,8 +19,6 @@ from torchbeast.config import (
 
 # Marks a flag that may stand alone, and is then "".
 PATH_IS_OPTIONAL = object()
-# Marks a flag that may be given several times, and is then a list.
-REPEATS = object()
 
 _DIAGNOSTICS = (
     *("mean_episode_return", "entropy", "approx_kl"),
@@ -27,18 +27,27 @@ _DIAGNOSTICS = (
 
 
 def _as_columns(value: Any) -> Any:
-    typed = split_commas(value if isinstance(value, str) else ",".join(value))
+    typed = split_commas(value)
     parts = (_DIAGNOSTICS if name == "diagnostics" else [name] for name in typed)
     return tuple(dict.fromkeys(name for part in parts for name in part))
 
 
-class _PolicySettings(Settings):
+class _RunSettings(Settings):
+    """Run"""
+
+    savedir: PathText = Config.model_fields["savedir"].default
+    """The folder in which RUN is an --xpid."""
+
+
+class _PolicySettings(_RunSettings):
     """Policy"""
 
     greedy: bool = False
     """Take the most likely action in place of a sampled one."""
     agent: str | None = None
     """Where the run's custom agent is now, as module:Class."""
+    agent_kwargs: Arguments = Field(default={})
+    """A JSON object of its arguments, or of only the secret ones. By default, the run's."""
 
 
 class _EpisodeSettings(Settings):
@@ -61,9 +70,9 @@ class _PlaceSettings(Settings):
 
     env: str | None = None
     """Another env with the same spaces, as polybeast takes it."""
-    env_kwargs: JsonObject = Field(default={})
+    env_kwargs: Arguments = Field(default={})
     """A JSON object of arguments for the env's constructor. By default, the run's."""
-    env_options: JsonObject = Field(default={})
+    env_options: Options = Field(default={})
     """A JSON object that every reset gets as `options`. By default, --eval_env_options."""
     num_actors: Annotated[Count, Field(le=2**20)] | None = None
     """Envs that play. By default, up to 32."""
@@ -86,7 +95,7 @@ class ExportCommand(_PolicySettings):
     """The .pt2 file to write. By default model.pt2, beside model.tar."""
 
 
-class CompareCommand(Settings):
+class CompareCommand(_RunSettings):
     """Comparison"""
 
     column: str = "mean_return_100"
@@ -97,11 +106,11 @@ class CompareCommand(Settings):
     """Print a JSON list, with an object for each row of the table."""
 
 
-class PlotCommand(Settings):
+class PlotCommand(_RunSettings):
     """Plot"""
 
     column: Annotated[
-        tuple[str, ...], BeforeValidator(_as_columns), Field(min_length=1, max_length=36), REPEATS
+        tuple[str, ...], BeforeValidator(_as_columns), Field(min_length=1, max_length=36)
     ] = Field(default="mean_episode_return", validate_default=True)
     """Columns of logs.csv, as A,B. diagnostics stands for six that show how a run learns."""
     x: Literal["steps", "time"] = "steps"

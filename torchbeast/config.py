@@ -1,5 +1,6 @@
 """The settings of a run. Flags are generated from these fields and have the same names."""
 
+import decimal
 import json
 import re
 from typing import Annotated, Any, Literal, get_origin
@@ -7,21 +8,35 @@ from typing import Annotated, Any, Literal, get_origin
 import pydantic
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from torchbeast import saved_values
 from torchbeast.errors import UsageError, did_you_mean
 
 OLD_SAVEDIR = "~/palaas/torchbeast"
 
+# What `Learner.set` takes.
+SETTABLE = (
+    *("learning_rate", "lr_schedule", "warmup_steps", "epochs", "minibatches", "clip_ratio"),
+    *("entropy_cost", "barrier_cost", "baseline_cost", "discounting", "trace_lambda"),
+    *("reward_scale", "reward_clipping", "grad_norm_clipping", "max_policy_lag"),
+)
+_POWERS = {"k": 3, "m": 6, "g": 9, "b": 9}
 _NEEDS_OBJECT = """it must be a JSON object, such as '{"size": 7}'"""
 
 
-def _as_json(value: Any) -> Any:
-    """Reads a flag's text, or gives a dict the form that a resumed run will read back."""
+def _as_arguments(value: Any) -> Any:
+    """Reads a flag's text, or copies a dict that a resumed run will be able to read back."""
     try:
-        parsed = json.loads(value if isinstance(value, str) else json.dumps(value))
-    except (ValueError, TypeError, RecursionError) as error:
+        parsed = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{_NEEDS_OBJECT} ({error})") from None
-    if not isinstance(parsed, dict):
+    if not isinstance(parsed := saved_values.from_saved(parsed), dict):
         raise ValueError(_NEEDS_OBJECT)
+    return parsed
+
+
+def _as_options(value: Any) -> Any:
+    """These cross the wire as JSON."""
+    saved_values.check_is_json(parsed := _as_arguments(value))
     return parsed
 
 
@@ -38,9 +53,15 @@ def _as_info_key(key: str) -> str:
 
 
 def _as_count(value: Any) -> Any:
-    """Lets a flag say 5e6."""
-    is_exponent = isinstance(value, str) and re.fullmatch(r"\d+\.?\d*[eE]\+?\d+", value)
-    return float(value) if is_exponent else value
+    """Lets a flag say 5e6, 1.5M, 500k or 1,000,000."""
+    text = value.strip().lower() if isinstance(value, str) else ""
+    if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):
+        raise ValueError("that may be thousands or a decimal point, so write it in digits alone")
+    if re.fullmatch(r"\d{1,3}([,.' ])\d{3}(\1\d{3})*", text):
+        return re.sub(r"\D", "", text)
+    if match := re.fullmatch(r"(\d+\.?\d*) ?(?:e\+?(\d\d?)|([kmgb]))", text):
+        return decimal.Decimal(match[1]).scaleb(int(match[2] or _POWERS[match[3]]))
+    return value
 
 
 def _as_seconds(value: Any) -> Any:
@@ -55,9 +76,11 @@ def _as_seconds(value: Any) -> Any:
     return value
 
 
-JsonObject = Annotated[dict[str, Any], BeforeValidator(_as_json)]
+_AS_SAVED = pydantic.PlainSerializer(saved_values.to_saved, Any, when_used="json")
+Arguments = Annotated[dict[str, Any], BeforeValidator(_as_arguments), _AS_SAVED]
+Options = Annotated[dict[str, Any], BeforeValidator(_as_options), _AS_SAVED]
 Count = Annotated[int, BeforeValidator(_as_count), Field(ge=1)]
-Natural = Annotated[int, Field(ge=0)]
+Natural = Annotated[int, BeforeValidator(_as_count), Field(ge=0)]
 Seconds = Annotated[float, Field(gt=0, le=10**6)]
 Duration = Annotated[float, BeforeValidator(_as_seconds), Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -95,7 +118,7 @@ class Settings(BaseModel):
                 hint += " If a later torchbeast saved it, upgrade."
                 raise UsageError(f"There is no setting {name}.{hint}") from None
             reason = problem["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
-            raise UsageError(f"--{name} cannot be {settings[name]!r}: {reason}.") from None
+            raise UsageError(f"--{name} cannot be {settings[name]!r:.200}: {reason}.") from None
 
 
 class EnvSettings(Settings):
@@ -103,7 +126,7 @@ class EnvSettings(Settings):
 
     env: str = "PongNoFrameskip-v4"
     """A Gymnasium id, module:id, or module:callable that returns an env. Commas part tasks."""
-    env_kwargs: JsonObject = {}
+    env_kwargs: Arguments = {}
     """A JSON object of arguments for the env's constructor."""
     vector_env: Literal["auto", "off"] = "auto"
     """auto takes an id's native vector env where it has one."""
@@ -112,7 +135,7 @@ class EnvSettings(Settings):
 class ActingSettings(Settings):
     """Acting"""
 
-    env_options: JsonObject = {}
+    env_options: Options = {}
     """A JSON object that every reset gets as `options`, until the learner's loop sets another."""
     num_actors: Annotated[Count, Field(le=2**20)] = 64
     """Envs, over all servers. By default it follows --batch_size."""
@@ -121,7 +144,7 @@ class ActingSettings(Settings):
     env_servers: Servers = ()
     """Running servers to use in place of local ones: HOST:PORT,HOST:FIRST-LAST or @FILE."""
     groups_per_server: Annotated[Count, Field(le=1024)] = 2
-    """Groups of envs on each server, each with a thread. Raise it for envs that mostly wait."""
+    """Groups of envs on each server, each with a process. Raise it for envs that mostly wait."""
     transport: Literal["auto", "grpc"] = "auto"
     """grpc forbids shared memory."""
     info_keys: Annotated[tuple[InfoKey, ...], BeforeValidator(split_commas)] = ()
@@ -160,10 +183,12 @@ class AgentSettings(Settings):
 
     agent: str | None = None
     """A custom agent, as module:Class."""
-    agent_kwargs: JsonObject = {}
+    agent_kwargs: Arguments = {}
     """A JSON object of arguments for the agent's constructor."""
     network: Literal["auto", "normed", "mlp", "conv", "nature", "resnet"] = "auto"
     """The stock agent's network. auto chooses from the observation space."""
+    channels: Literal["auto", "first", "last", "legacy"] = "auto"
+    """Where an image of three axes has its channels. legacy is the rule of torchbeast 1.0."""
     use_lstm: bool = False
     """Give the stock agent an LSTM."""
 
@@ -172,7 +197,7 @@ class LearningSettings(Settings):
     """Learning"""
 
     total_steps: Count = 1_000_000
-    """Agent steps to train on. The learning rate falls linearly to zero over them."""
+    """Agent steps to train on, such as 500000, 5e5 or 500k."""
     batch_size: Count = 32
     """Columns in a rollout. A column is --unroll_length steps of one env."""
     unroll_length: Count = 32
@@ -203,10 +228,14 @@ class LearningSettings(Settings):
     """Divide the rewards in the loss by the running size of the discounted return."""
     normalize_observations: bool = False
     """Standardise floating-point observations, and integers too for --network normed."""
-    optimizer: Literal["adam", "rmsprop", "muon"] = "adam"
-    """The optimiser. muon leaves all but the hidden layers' matrices to Adam."""
+    optimizer: Literal["adam", "rmsprop", "tf_rmsprop", "muon"] = "adam"
+    """The optimiser. tf_rmsprop is TensorFlow's, and muon leaves all but matrices to Adam."""
     learning_rate: NonNegative = 0.001
-    """The learning rate at step 0."""
+    """The learning rate, before its schedule."""
+    lr_schedule: Literal["linear", "cosine", "constant"] = "linear"
+    """How the learning rate falls to zero over --total_steps."""
+    warmup_steps: Natural = 0
+    """Agent steps over which the learning rate also rises linearly from zero."""
     alpha: Fraction = 0.99
     """RMSprop's smoothing constant."""
     momentum: NonNegative = 0.0
@@ -220,13 +249,13 @@ class LearningSettings(Settings):
 class EvaluationSettings(Settings):
     """Evaluation while training"""
 
-    eval_interval: Annotated[int, BeforeValidator(_as_count), Field(ge=0)] | None = None
+    eval_interval: Natural | None = None
     """Steps between evaluations, on envs of their own, with one at the end. 0 turns them off."""
     eval_episodes: Count = 32
     """Episodes in each, rounded up so that every env plays equally many."""
     eval_num_actors: Annotated[Count, Field(le=2**20)] | None = None
     """Envs that play them. By default, up to 32."""
-    eval_env_options: JsonObject = {}
+    eval_env_options: Options = {}
     """A JSON object that their resets get as `options`. They never get those of training."""
     eval_greedy: bool = False
     """Take the most likely action in place of a sampled one."""
@@ -355,4 +384,4 @@ class ServerConfig(AccessSettings, EnvSettings):
     num_servers: Annotated[Count, Field(le=1024)] | None = None
     """Processes, each on one core and the next port. By default 1 with --address, or else 4."""
     insecure: bool = False
-    """Listen beyond loopback with neither a token nor TLS."""
+    """Listen beyond loopback, and admit learners with neither a token nor a certificate."""

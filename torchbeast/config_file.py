@@ -25,6 +25,8 @@ def with_file(given: Config) -> Config:
 
 def _parse(text: str) -> dict[str, Any]:
     settings: dict[str, Any] = {}
+    # Only its text shows that 100.000 may not be 100.
+    as_typed = tomllib.loads(text, parse_float=str)
     for key, value in tomllib.loads(text).items():
         name = key.lower().replace("-", "_").lstrip("_")
         if name in settings:
@@ -33,5 +35,5 @@ def _parse(text: str) -> dict[str, Any]:
             raise UsageError("One file cannot name another. Drop its config.")
         if isinstance(value, dict) and not name.endswith(("kwargs", "options")):
             raise UsageError(f"Settings have no sections. Drop the line [{key}].")
-        settings[name] = value
+        settings[name] = as_typed[key].replace("_", "") if isinstance(value, float) else value
     return settings

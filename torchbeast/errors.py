@@ -8,6 +8,10 @@ class UsageError(ValueError):
     """A setting is wrong. The message is one line that names the cause and the fix."""
 
 
+class Diverged(UsageError):
+    """The agent's numbers have become NaN or infinite, so its weights are not worth resuming."""
+
+
 class EnvError(RuntimeError):
     """A group of envs failed. The message says where, with the env's traceback if it raised."""
 

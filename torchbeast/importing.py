@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import gc
-import importlib
+import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -59,8 +59,13 @@ def import_module(name: str, needed_by: str) -> ModuleType:
     if not all(part.isidentifier() for part in name.split(".")) or name.endswith(".py"):
         raise UsageError(f"{needed_by}: {name} is not a module name. Write it as in `import`.")
     # Unlike `python -m`, a console script does not look in the current folder.
-    if str(Path.cwd()) not in sys.path:
+    top = name.partition(".")[0]
+    if not (top in sys.modules or str(Path.cwd()) in sys.path or importlib.util.find_spec(top)):
         sys.path.append(str(Path.cwd()))
+    return import_installed(name, needed_by)
+
+
+def import_installed(name: str, needed_by: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -81,12 +86,20 @@ def import_callable(path: str, flag: str) -> Callable[..., Any]:
     if not name:
         raise UsageError(f"{flag} {path}: write it as module:Name.")
     module = import_module(module_name, f"{flag} {path}")
-    found = getattr(module, name, None)
+    found = attribute_at(module, name)
     if not callable(found):
         raise UsageError(
             f"{flag} {path}: {module_name} has no class or function {name}."
             + did_you_mean(name, dir(module))
         )
+    return found
+
+
+def attribute_at(module: ModuleType, dotted_name: str) -> Any:
+    """None if there is none."""
+    found: Any = module
+    for name in dotted_name.split("."):
+        found = getattr(found, name, None)
     return found
 
 

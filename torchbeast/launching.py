@@ -12,6 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 from torchbeast.collective.meeting import Meeting
 from torchbeast.config import Config
 from torchbeast.envs.factory import EnvFactory, EnvSource
+from torchbeast.envs.registry import PackedRegistry
 from torchbeast.importing import import_callable
 from torchbeast.learners.placement import is_launched, places_to_start
 from torchbeast.runs.directory import resumed_metadata
@@ -49,11 +50,12 @@ def train_on_several(
     # The learners have neither this process's registry nor its `__main__`.
     name = env or (given.env if "env" in given.model_fields_set else None)
     source = name and EnvFactory(name).for_other_process().source
+    registry = PackedRegistry()
     agent = agent or given.agent
     if isinstance(agent, str) and agent.startswith("__main__:"):
         agent = import_callable(agent, "--agent")
     settings = given.model_dump(exclude_unset=True) | {"num_learners": count}
-    rank = functools.partial(_train_one, train, source, agent, settings)
+    rank = functools.partial(_train_one, train, registry, source, agent, settings)
     with requeue_only_if(not given.disable_checkpoint):
         ending = launch(rank, count, given.collective_timeout)
     run_dir, metrics, needs_resume, spaces, config, weights = ending
@@ -64,9 +66,12 @@ def train_on_several(
     return run_dir, metrics, trained, needs_resume
 
 
-def _train_one(train: TrainHere, env: Any, agent: Any, settings: Any, rendezvous: str) -> Any:
+def _train_one(
+    train: TrainHere, registry: PackedRegistry, env: Any, agent: Any, settings: Any, rendezvous: str
+) -> Any:
     import torch
 
+    registry.restore()
     if env:
         gymnasium.registry.update({task.id: task for task in env if isinstance(task, EnvSpec)})
         env = [task.id if isinstance(task, EnvSpec) else task for task in env]

@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import logging
-import os
 import signal
 import sys
 import time
@@ -13,16 +12,15 @@ from torchbeast.command_line import exit_on_error, parse_flags
 from torchbeast.compat.flags import given_flags, make_parser, spell_out
 from torchbeast.compat.patches import refuse_patches
 from torchbeast.config import ServerConfig
-from torchbeast.envs import child_server
 from torchbeast.envs.access import read_access
 from torchbeast.envs.addresses import check_address, is_private, numbered_pipes
+from torchbeast.envs.child_server import Service
 from torchbeast.envs.factory import EnvFactory
-from torchbeast.envs.server import EnvServer
-from torchbeast.envs.server_process import pickle_factory
+from torchbeast.envs.server import LOG_FORMAT, EnvServer
 from torchbeast.envs.server_team import serve_team
 from torchbeast.errors import UsageError
 from torchbeast.importing import lazy_exports
-from torchbeast.stopping import STOP_SIGNALS
+from torchbeast.stopping import STOP_SIGNALS, handle_signals
 
 parser = make_parser("polybeast_env")
 _HOMES = {
@@ -42,38 +40,34 @@ def main(flags: argparse.Namespace | Sequence[str] | None = None) -> None:
         return
     argv = sys.argv[1:] if flags is None else flags
     with exit_on_error("polybeast_env"):
-        if argv and argv[0] == child_server.FROM_PARENT:
-            child_server.serve_parent(int(argv[1]))
-        else:
-            argv = spell_out(argv, "polybeast_env")
-            _serve(parse_flags(ServerConfig, "polybeast_env", __doc__, argv))
+        argv = spell_out(argv, "polybeast_env")
+        _serve(parse_flags(ServerConfig, "polybeast_env", __doc__, argv))
 
 
 def _serve(config: ServerConfig) -> None:
     addresses, access = _addresses(config), read_access(config, is_server=True)
-    if not (is_private(addresses[0]) or access.certificate or access.token or config.insecure):
+    if not (is_private(addresses[0]) or access.authorities or access.token or config.insecure):
         raise UsageError(
-            f"Anyone who can reach {addresses[0]} could use this server. "
-            "Give --token_file or --tls_cert, or allow that with --insecure."
+            f"Anyone who can reach {addresses[0]} could use this server. Give --token_file, or "
+            "--tls_ca to check the learners' certificates, or allow that with --insecure."
         )
     factory = EnvFactory(config.env, config.env_kwargs, config.vector_env == "auto")
     factory.check()
-    logging.basicConfig(level=logging.INFO, format=child_server.LOG_FORMAT)
+    logging.basicConfig(level=logging.INFO, format=LOG_FORMAT)
     if len(addresses) > 1:
-        service = child_server.Service(pickle_factory(factory), access, config.keepalive, True)
+        service = Service(factory.pack(), access, config.keepalive, logs_faults=True)
         asyncio.run(serve_team(service, addresses, _announce))
         return
     signals: set[bool] = set()
-    child_server.handle_signals(lambda: signals.add(True))
-    server = EnvServer(factory, addresses[0], access, config.keepalive)
+    handle_signals(lambda: signals.add(True))
+    server = EnvServer(factory.pack(), addresses[0], access, config.keepalive)
     _announce([server.address])
     # Polls, because a signal that another thread takes would not end this thread's wait.
     while not signals:
         time.sleep(0.1)
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
-    if not server.stop():
-        os._exit(1)  # A plain exit would wait for that thread.
+    server.stop()
 
 
 def _announce(addresses: Sequence[str]) -> None:

@@ -1,14 +1,17 @@
 """Fills in the settings that the user left out: from a resumed run, or else from a preset."""
 
 import importlib.util
+import json
 import re
-from collections.abc import Mapping
+import shlex
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torchbeast.config import AccessSettings, Config, EvaluationSettings
 from torchbeast.envs.addresses import numbered_pipes
 from torchbeast.errors import UsageError
 from torchbeast.recipe import BASE, Situation, recipe
+from torchbeast.saved_values import HIDDEN, hidden_keys, with_secrets
 
 _ATARI_OF_IMPALA = {
     "optimizer": "rmsprop",
@@ -66,6 +69,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     # The Atari values of the IMPALA paper (Espeholt et al. 2018). Not verified by a full run.
     "atari": {
         **_ATARI_OF_IMPALA,
+        "optimizer": "tf_rmsprop",
         "num_actors": 64,
         "total_steps": 50_000_000,
         "batch_size": 32,
@@ -96,6 +100,7 @@ _IDS = {
 _FIXED_FOR_A_RUN = (
     "preset",
     "network",
+    "channels",
     "use_lstm",
     "optimizer",
     "normalize_observations",
@@ -103,7 +108,14 @@ _FIXED_FOR_A_RUN = (
     "init_from",
 )
 # A run that starts from another's weights takes these, unless they are given.
-_OF_THE_WEIGHTS = ("network", "use_lstm", "normalize_observations", "agent", "agent_kwargs")
+_OF_THE_WEIGHTS = (
+    "network",
+    "channels",
+    "use_lstm",
+    "normalize_observations",
+    "agent",
+    "agent_kwargs",
+)
 _OF_THE_TASK = ("num_actions", "env", "env_kwargs", "vector_env", "info_keys")
 # Giving one of these puts the preset's or the saved value of the other aside.
 _RIVALS = (("num_servers", "env_servers"), ("shard", "sync_every"))
@@ -113,6 +125,9 @@ _FOR_ONE_START = (
     *("disable_checkpoint", "time_limit", "pipes_basename", "write_profiler_trace"),
     "acting_device",
 )
+
+
+MAY_HAVE_SECRETS = ("env_kwargs", "agent_kwargs", "env_options", "eval_env_options")
 
 
 def over_saved(given: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -136,7 +151,7 @@ def over_source(given: Mapping[str, Any], source: Mapping[str, Any]) -> dict[str
         names.remove("agent_kwargs")
     if not {"env", "env_servers"} & given.keys():
         names.update(_OF_THE_TASK)
-    return {name: source[name] for name in names if name in source} | dict(given)
+    return layer({name: source[name] for name in names if name in source}, given)
 
 
 def complete(settings: Mapping[str, Any], situation: Situation | None = None) -> Config:
@@ -165,7 +180,7 @@ def unused_settings(given: Config, config: Config) -> list[str]:
     reasons = {
         **dict.fromkeys(
             ("alpha", "momentum"),
-            is_stock and config.optimizer != "rmsprop" and "without --optimizer rmsprop",
+            is_stock and "rmsprop" not in config.optimizer and "without --optimizer rmsprop",
         ),
         "clip_ratio": is_stock and config.loss == "impala" and "with --loss impala",
         "barrier_cost": config.loss != "ppo" and "without --loss ppo",
@@ -199,7 +214,19 @@ def layer(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
 
     pairs = (pair for rivals in _RIVALS for pair in (rivals, rivals[::-1]))
     set_aside = {rival for name, rival in pairs if is_chosen(name)}
-    return {name: value for name, value in below.items() if name not in set_aside} | dict(above)
+    kept = {name: value for name, value in below.items() if name not in set_aside}
+    return kept | {name: with_secrets(below.get(name), value) for name, value in above.items()}
+
+
+def require_secrets(config: Config, names: Iterable[str]) -> None:
+    """Refuses these settings while they lack a value that was not saved."""
+    for name in names:
+        if keys := hidden_keys(getattr(config, name)):
+            saved = json.dumps(config.model_dump(mode="json")[name])
+            raise UsageError(
+                f"The run did not save its secret {keys[0]}. Give it again: --{name} "
+                f"{shlex.quote(saved)}, with its value in place of {HIDDEN}."
+            )
 
 
 def _preset_for(env: str) -> str:

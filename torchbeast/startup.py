@@ -2,24 +2,32 @@
 
 import itertools
 import secrets
-import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torchbeast import presets
-from torchbeast.acting.dialing import ask_env_names
+from torchbeast.acting.dialing import ask_env_names, choose_env
 from torchbeast.collective.differences import check_same
 from torchbeast.collective.meeting import Meeting
 from torchbeast.config import AccessSettings, Config
-from torchbeast.envs import rpcenv
 from torchbeast.envs.factory import EnvFactory, EnvSource
+from torchbeast.envs.images import layout_of, mark_images
 from torchbeast.envs.spaces import AnySpace
 from torchbeast.errors import UsageError
 from torchbeast.importing import name_of
 from torchbeast.learners.placement import Place
 from torchbeast.learners.share import Share, share_at
 from torchbeast.recipe import Situation, warn_of_few_steps
-from torchbeast.runs.directory import resumed_metadata, settings_of
+from torchbeast.runs import trust
+from torchbeast.runs.changes import resumed_options
+from torchbeast.runs.directory import (
+    CHECKPOINT,
+    expand,
+    find_checkpoint,
+    refuse_mistyped_xpid,
+    resumed_metadata,
+    settings_of,
+)
 from torchbeast.runs.metadata import count_resumes
 from torchbeast.sizing import fleet_size
 
@@ -33,6 +41,8 @@ _MAY_DIFFER_BY_RANK = {
     *("acting_device", "cuda_graphs"),
     *("connect_timeout", "start_timeout", "step_timeout", "collective_timeout"),
 }
+_NAME_A_TASK = {"env", "env_servers", "init_from", "preset", "rank_table"}
+_SAY_NOTHING_NEW = {"xpid", "savedir", "total_steps", "time_limit", "num_learners", "rendezvous"}
 # A script that torchrun restarts makes its runs again in the same order.
 _launched_runs = itertools.count()
 
@@ -52,18 +62,20 @@ class Plan(NamedTuple):
     @property
     def fleet_config(self) -> Config:
         """A resume starts with the options that its loop had set, unless it is given new ones."""
-        given_before = self.earlier_metadata.get("args", {}).get("env_options")
-        if self.config.env_options != given_before or "env_options" not in self.earlier_metadata:
-            return self.config
-        return self.config.model_copy(update={"env_options": self.earlier_metadata["env_options"]})
+        earlier = self.earlier_metadata
+        options = resumed_options(self.config, earlier.get("args", {}), earlier.get("env_options"))
+        return self.config.model_copy(update={"env_options": options})
 
     def fitted_to(self, spaces: tuple[AnySpace, AnySpace], own_methods: list[str]) -> "Plan":
         """The plan for these observations and actions, and for an agent with these methods."""
+        mark_images(spaces[0], self.config.channels)
         situation = Situation(self.place.size, *spaces, own_methods)
         config = presets.complete(self.settings, situation)
-        is_image = len(spaces[0].shape or ()) == 3
+        is_image = bool(layout_of(spaces[0]))
         if "network" not in self.settings and config.network == "resnet" and not is_image:
             config = config.model_copy(update={"network": "auto"})
+        if config.preset == "recipe" and "normalize_returns" not in self.given.model_fields_set:
+            config.model_fields_set.discard("normalize_returns")  # See `errors_of`.
         warnings = self.warnings + presets.unused_settings(self.given, config)
         return self._replace(config=config, share=share_at(self.place, config), warnings=warnings)
 
@@ -96,6 +108,9 @@ def make_plan(
     earlier, source_settings, random_seed = meeting.exchange(
         [earlier, source_settings, secrets.randbits(31)]
     )[0]
+    named = set(settings)
+    if given.xpid and not earlier and not named & _NAME_A_TASK:
+        refuse_mistyped_xpid(given.savedir, given.xpid, is_alone=named <= _SAY_NOTHING_NEW)
     if source_settings:
         settings = presets.over_source(settings, source_settings)
     settings = presets.over_saved(settings, earlier.get("args", {}))
@@ -103,25 +118,18 @@ def make_plan(
     if settings.get("seed") is None:
         settings["seed"] = random_seed
 
-    served, asked_for = ask_env_names(Config(**settings)), settings.get("env")
-    # A 2019 server does not say what it serves, so the user may.
-    served = {
-        at: asked_for or name if name == rpcenv.ENV_NAME else name for at, name in served.items()
-    }
-    if served:
-        settings["env"] = statistics.mode(served.values())
+    presets.require_secrets(Config(**settings), presets.MAY_HAVE_SECRETS)
+    if meeting.rank == 0:
+        _check_trusted(settings, named, given.init_from if source_settings else None)
+    if served := ask_env_names(Config(**settings)):
+        settings["env"] = choose_env(served, settings.get("env"), "env" in named)
     settings |= fleet_size(settings, is_alone=place.size == 1)
     config = presets.complete(settings, Situation(place.size))
     # Saved weights need the network that auto chose for them. A new run gets the recipe's.
     is_new = not (earlier or source_settings)
     if is_new and config.preset == "recipe" and settings.get("network") == "auto":
         del settings["network"]
-    warnings = [
-        f"{address} serves {name}, not {expected}. This run trains on what it serves."
-        for address, name in served.items()
-        if name == config.env and name != (expected := asked_for or name)
-    ][:1]
-    warnings += warn_of_few_steps(given, config)
+    warnings = warn_of_few_steps(given, config)
     if given.xpid and not earlier and "env" not in settings:
         warnings.append(f"There is no run {xpid} to resume, so this one starts on {config.env}.")
     if place.env_servers and given.num_servers is not None:
@@ -140,6 +148,13 @@ def make_plan(
     return Plan(
         config, factory, place, share, earlier, resumes, xpid_key, warnings, given, settings
     )
+
+
+def _check_trusted(settings: dict[str, Any], named: set[str], init_from: str | None) -> None:
+    savedir = settings["savedir"]
+    resumed = expand(savedir) / (settings["xpid"] or "") / CHECKPOINT
+    in_use = settings | {"env": None} if settings.get("env_servers") else settings
+    trust.check_saved(in_use, named, find_checkpoint(init_from, savedir) if init_from else resumed)
 
 
 def _record_of(name: str, source: Any) -> str:

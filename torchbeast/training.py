@@ -4,14 +4,15 @@ import atexit
 import contextlib
 import copy
 import json
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType, TracebackType
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, SupportsFloat
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from torchbeast.acting.fleet import Fleet
-from torchbeast.config import Config
+from torchbeast.config import SETTABLE, Config
 from torchbeast.config_file import with_file
 from torchbeast.envs.factory import EnvSource
 from torchbeast.envs.options import encode_options
@@ -19,7 +20,7 @@ from torchbeast.errors import UsageError
 from torchbeast.importing import without_gc
 from torchbeast.launching import count_learners_to_start, train_on_several
 from torchbeast.learners.placement import find_place
-from torchbeast.runs.directory import with_old_savedir
+from torchbeast.runs.directory import CHECKPOINT, with_old_savedir
 from torchbeast.runs.signals import StopSignals
 from torchbeast.startup import AgentSource, make_plan, meet
 from torchbeast.stopping import WARNING_SIGNALS
@@ -68,8 +69,6 @@ class Learner:
         config: the settings. Those not given come from the resumed run or the preset.
     """
 
-    agent: "Agent"
-    config: Config
     run_dir: Path
     rank: int
     _has_stock_loop = False
@@ -81,6 +80,7 @@ class Learner:
         config: Config | None = None,
     ) -> None:
         started_at, given = time.monotonic(), with_old_savedir(with_file(config or Config()))
+        _refuse_replaced_losses()
         place = find_place(given)
         signals = StopSignals(place.is_launched, saves=not given.disable_checkpoint)
         self._is_closed = False
@@ -95,12 +95,12 @@ class Learner:
             with without_gc():
                 from torchbeast.wiring import wire
 
-            self.agent, self._actor, self._run = wire(
+            self._agent, self._actor, self._run = wire(
                 plan, agent, meeting, fleet, signals, started_at, parts, self._has_stock_loop
             )
             self._fleet = fleet
             self.env_options = self._run.env_options
-            self.config, self.run_dir, self.rank = self._run.config, self._run.path, place.rank
+            self.run_dir, self.rank = self._run.path, place.rank
             signals.hold()
             self._parts = parts.pop_all()
         atexit.register(self.close)
@@ -110,9 +110,10 @@ class Learner:
 
         Between two of them it publishes the weights to acting, evaluates, logs and checkpoints.
         """
-        run, max_lag = self._run, self.config.max_policy_lag
+        run = self._run
         while self._check_open() and run.keep_up():
-            version = run.metrics.rollouts
+            run.settings.follow_agent()
+            version, max_lag = run.metrics.rollouts, run.config.max_policy_lag
             self._actor.publish(version)
             min_version = 0 if max_lag is None else version - max_lag
             if taken := self._actor.next_rollout(min_version, run.while_waiting):
@@ -125,10 +126,42 @@ class Learner:
         self._check_open()
         return self._run.update(rollout)
 
-    def log(self, values: Mapping[str, SupportsFloat] = {}, /, **more: SupportsFloat) -> None:
-        """Adds columns to logs.csv. A row holds the mean of the values since the row before."""
+    def log(self, values: Mapping[str, Any] = {}, /, **more: Any) -> None:
+        """Adds columns to logs.csv. A row holds the mean of the values since the row before.
+
+        An array or a tensor of any shape counts as its mean, and the trackers get its histogram.
+        """
         self._check_open()
         self._run.log({**values, **more})
+
+    def set(self, **settings: Any) -> None:
+        """Changes settings of learning from the next update on. Call it alike on every learner.
+
+        A `learning_rate` holds, unless `lr_schedule` comes with it. A resume keeps what was set.
+        """
+        self._check_open()
+        self._run.settings.set(settings)
+
+    def save(self) -> Path:
+        """Writes model.tar now, and returns its path. Call it on every learner."""
+        self._check_open()
+        self._run.save_now()
+        return self.run_dir / CHECKPOINT
+
+    @property
+    def agent(self) -> "Agent":
+        """The one that learns."""
+        return self._agent
+
+    @property
+    def config(self) -> Config:
+        """All settings, as they are now. Change them with `set`."""
+        return self._run.config
+
+    @property
+    def step(self) -> int:
+        """The valid steps of all rollouts so far. Several learners count one at its update."""
+        return self._run.step
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -169,10 +202,29 @@ class Learner:
         atexit.unregister(self.close)
         self._parts.__exit__(kind, error, traceback)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A subclass may keep a seed or an env of its own.
+        if name in ("agent", "config", "step") or (name in SETTABLE and type(self) is Learner):
+            raise UsageError(
+                f"A Learner's {name} cannot be assigned to. Change settings with "
+                "learner.set(name=value), and weights with learner.agent.load_state_dict."
+            )
+        super().__setattr__(name, value)
+
     def _check_open(self) -> bool:
         if self._is_closed:
             raise UsageError("This Learner is closed. Use it inside its `with` block.")
         return True
+
+
+def _refuse_replaced_losses() -> None:
+    package = sys.modules["torchbeast"]
+    for name in vars(package).keys() & {"impala_loss", "appo_loss", "vtrace"}:
+        if vars(package)[name] is not package.__getattr__(name):
+            raise UsageError(
+                f"torchbeast.{name} was replaced, but the stock loss does not call it by that "
+                "name. Override Agent.loss."
+            )
 
 
 class _StockLoop(Learner):

@@ -1,12 +1,16 @@
 """Builds the parts of a learner that need torch, in the order that they depend on each other."""
 
 import contextlib
+import copy
+import functools
 from pathlib import Path
 
 from torchbeast.acting.actor import Actor
 from torchbeast.acting.devices import Devices
 from torchbeast.acting.fleet import Fleet
 from torchbeast.acting.native_actor import NativeActor
+from torchbeast.acting.offers import Offer
+from torchbeast.acting.probes import find_heads, has_diverged, make_greedy
 from torchbeast.acting.schedules import ThreadedActor, TurnTakingActor
 from torchbeast.agents.agent import Agent, overrides
 from torchbeast.agents.building import build_agent, custom_agent
@@ -22,6 +26,7 @@ from torchbeast.evaluation.periodic import Examiner
 from torchbeast.learning import compute
 from torchbeast.learning.update import Updater
 from torchbeast.recipe import METHODS
+from torchbeast.runs.changes import changes_from, describe, has_same_task, refuse_if_finished
 from torchbeast.runs.checkpoints import (
     check_loadable,
     load_checkpoint,
@@ -30,6 +35,7 @@ from torchbeast.runs.checkpoints import (
 )
 from torchbeast.runs.consensus import Consensus
 from torchbeast.runs.directory import CHECKPOINT, RunDirectory, find_checkpoint
+from torchbeast.runs.loop_settings import LoopSettings
 from torchbeast.runs.metrics import Metrics
 from torchbeast.runs.record import Record
 from torchbeast.runs.run import Run
@@ -73,7 +79,10 @@ def wire(
     check_same_model(agent, meeting, dict(zip(("observations", "actions"), spaces, strict=True)))
     # Built alike, but from here on each rank must draw its own actions.
     compute.seed(config.seed, plan.resumes, place.rank)
-    parts.enter_context(tuned(agent, config))
+    if config.eval_interval and config.eval_greedy:
+        make_greedy(copy.deepcopy(agent), offer, device)
+    heads = find_heads(agent, offer, device) if config.precision == "bfloat16" else []
+    parts.enter_context(tuned(agent, config, heads))
     # A graph replays kernels and no Python, so it would miss what a user's code decides anew.
     is_stock = source is None and not config.agent and not config.deterministic
     has_graphs = config.cuda_graphs == "on" or (config.cuda_graphs == "auto" and is_stock)
@@ -88,9 +97,13 @@ def wire(
     config = config.model_copy(update={"xpid": xpid})
     saved = share_checkpoint(path / CHECKPOINT, world())
     metrics, news = Metrics(plan.share.tasks), []
+    earlier = plan.earlier_metadata.get("args", {})
+    changes = changes_from(earlier, config, plan.given.model_fields_set) if saved else {}
     if saved:
+        refuse_if_finished(changes, config, saved["counters"]["steps"], path)
         restore_weights(agent, saved, path / CHECKPOINT, config)
-        metrics.load_state_dict(saved["counters"])
+        metrics.load_state_dict(saved["counters"], has_same_task(saved["flags"], config))
+        news += [f"From here on it changes {describe(changes)}."] * bool(changes)
     else:
         if config.init_from and place.rank == 0:
             origin = find_checkpoint(config.init_from, config.savedir)
@@ -98,22 +111,27 @@ def wire(
         copy_from_first(agent, world())
     consensus = Consensus(metrics, signals, config, place, started_at)
     updater = Updater(agent, config, channel, meeting.exchange(place.host), consensus)
+    actor.copy.watch_layers()  # The hooks of --shard are no change of the user's.
     if saved:
         updater.load_state_dict(saved)
     if has_graphs and (has_stock_loop or config.cuda_graphs == "on"):
         parts.enter_context(updater.with_graphs(device, actor.paused))
 
     # Only now is anything written, so that a refused resume changes nothing.
-    record = Record(directory, config, metrics.steps, plan.earlier_metadata) if directory else None
+    record = None
+    if directory:
+        record = Record(directory, config, metrics.steps, plan.earlier_metadata, changes)
     symptoms = Symptoms(agent, spaces, metrics.steps)
-    run = Run(path, config, updater, metrics, consensus, world(), record, fleet.journal, symptoms)
-    run.spaces = offer.to_saved()
+    settings = LoopSettings(config, updater)
+    run = Run(path, settings, updater, metrics, consensus, world(), record, fleet.journal, symptoms)
+    run.spaces = offer.to_saved() | {"vector_size": fleet.vector_size}
+    run.has_diverged = functools.partial(_has_diverged, actor, offer, devices, config.deterministic)
     if saved:
         run.restore(saved)
     if config.eval_interval:
         cores = plan.share.cores
         run.examiner = Examiner(config, plan.factory, actor, world(), fleet, cores, device)
-    parts.push(lambda kind, *_: run.close(is_failing=kind is not None))
+    parts.push(lambda _kind, error, _traceback: run.close(error))
     announce(run, plan._replace(warnings=plan.warnings + updater.warnings()), agent, device, fleet)
     if config.write_profiler_trace:
         run.trace = Trace(f".rank{place.rank}" * (place.size > 1), run.say)
@@ -121,6 +139,12 @@ def wire(
     for words in news:
         run.say(words)
     return agent, actor, run
+
+
+def _has_diverged(actor: Actor, offer: Offer, devices: Devices, is_deterministic: bool) -> bool:
+    # Otherwise acting is drawing from the same stream meanwhile, and must not be set back.
+    with compute.forked_rng(devices.acting, is_deterministic):
+        return has_diverged(actor.copy_agent(), offer, devices.acting)
 
 
 def _fitted_and_built(

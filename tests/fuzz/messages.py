@@ -7,8 +7,6 @@ server's Steps, or a 2019 learner's Actions. In a series, a byte gives each mess
 import contextlib
 import logging
 import sys
-import threading
-import types
 from pathlib import Path
 
 if __name__ == "__main__":
@@ -25,7 +23,9 @@ with (
     from torchbeast.envs import rpcenv
     from torchbeast.envs.as_old_api import AsOldApi
     from torchbeast.envs.factory import EnvFactory
+    from torchbeast.envs.members import Members
     from torchbeast.envs.stream import serve_group
+    from torchbeast.errors import EnvError
 
 import gymnasium
 import numpy as np
@@ -72,9 +72,9 @@ def _feed_welcome(data):
 def _feed_requests(data):
     requests = _split(wire.Request, data)
     hello = next(requests, wire.Request()).hello
-    never = threading.Event()
-    for reply in serve_group(EnvFactory(Strict), hello, requests, {}, never, never):
-        reply.SerializeToString()
+    with contextlib.closing(Members(hello.env_indices, hello.seeds)) as members:
+        for reply in serve_group(lambda: EnvFactory(Strict), hello, requests, members):
+            reply.SerializeToString()
 
 
 def _feed_2019_steps(data):
@@ -88,10 +88,10 @@ def _feed_2019_steps(data):
 
 
 def _feed_2019_actions(data):
-    context = types.SimpleNamespace(abort=lambda code, text: text.encode())
     actions = _split(rpcenv.Action, data)
-    for step in rpcenv.serve_env(lambda: AsOldApi(EnvFactory(Strict)), actions, context):
-        step.SerializeToString()
+    with contextlib.suppress(EnvError):
+        for step in rpcenv.steps_of(lambda: AsOldApi(EnvFactory(Strict)), actions):
+            step.SerializeToString()
 
 
 def _split(kind, data):

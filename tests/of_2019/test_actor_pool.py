@@ -9,6 +9,7 @@ import libtorchbeast
 import numpy as np
 import pytest
 import torch
+from support import envs
 from support.commands import free_port, wait_until
 
 from of_2019 import wire
@@ -144,7 +145,7 @@ def test_the_servers_bytes(capsys):
     [
         ("__init__", lambda *_: 1 / 0, ConnectionError, "(?s)Initial read failed.*ZeroDivision"),
         ("reset", lambda _: 7, ConnectionError, "(?s)Initial read failed.*NumPy array"),
-        ("reset", lambda _: (np.zeros(2), {}), ValueError, "ArrayNest proto contained no data"),
+        ("reset", lambda _: (np.zeros(2), ()), ValueError, "ArrayNest proto contained no data"),
         ("step", lambda *_: 1 / 0, ConnectionError, "(?s)^Read failed.*ZeroDivision"),
     ],
 )
@@ -185,3 +186,13 @@ def test_a_grpc_error_of_the_env_itself_ends_the_stream_with_its_text():
 
     with old_server(connect) as address, pytest.raises(grpc.RpcError, match="simulator is down"):
         wire.talk(address, [])
+
+
+def test_a_server_takes_an_env_of_todays_api():
+    with old_server(lambda: envs.Counter(length=1)) as address:
+        action = wire.nested(2, wire.array(7, [], struct.pack("<q", 2)))
+        first, second = (wire.array(11, [4], struct.pack("<4f", 0, n, 0, 0)) for n in range(2))
+        assert wire.talk(address, [action]) == [
+            wire.step(first, 0, True, 0, 0),
+            wire.step(second, 1, True, 1, 1),
+        ]

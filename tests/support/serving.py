@@ -1,4 +1,4 @@
-"""Servers in the test's own process."""
+"""Servers in the test's own process. Their envs are in workers, as always."""
 
 import contextlib
 
@@ -8,7 +8,7 @@ from torchbeast.envs.server import EnvServer
 
 @contextlib.contextmanager
 def serving(env, server_class=EnvServer, address="127.0.0.1:0", **options):
-    server = server_class(EnvFactory(env), address, **options)
+    server = server_class(EnvFactory(env).pack(), address, **options)
     try:
         yield server.address
     finally:

@@ -15,22 +15,24 @@ import torch
 from torch import Tensor
 
 from torchbeast import _core
+from torchbeast.acting.acting_copy import ActingCopy
 from torchbeast.acting.devices import Devices
 from torchbeast.acting.fleet import Fleet
 from torchbeast.acting.graphed_batches import GraphedBatches
 from torchbeast.acting.layout import (
     Layout,
     as_buffers,
+    check_fits_in_memory,
     in_pool_order,
+    made_up_step,
     pack_by_env,
     sizes_in_bytes,
 )
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.data import Nest, Rollout
 from torchbeast.config import Config
-from torchbeast.errors import UsageError
+from torchbeast.errors import Diverged, UsageError
 from torchbeast.learners.share import Share
-from torchbeast.learning.compute import weights_of
 from torchbeast.learning.timing import Times, span
 
 
@@ -42,10 +44,14 @@ class Actor:
     ) -> None:
         self._rollout_shape = config.unroll_length, share.batch_size
         self._devices, device = devices, devices.acting
-        # `to` lays the copied weights of an LSTM out as cuDNN needs them.
-        self._agent = copy.deepcopy(agent).to(device).eval().requires_grad_(False)
-        # Walking the modules at every publish would cost more than the copy.
-        self._modules, self._source_modules = list(self._agent.modules()), list(agent.modules())
+        capacity, offer = len(share.env_ids), fleet.offer()
+        with as_acting():
+            check_fits_in_memory(
+                agent, offer, config.unroll_length + 1, capacity + share.queue_limit
+            )
+        self.copy = ActingCopy(agent, device)
+        # FSDP takes hold of the learner's agent, which can then not be copied.
+        self._may_renew = not config.shard
         self._weights_lock = threading.Lock()  # Guards the copy's weights and their version.
         self._version = 0
         self._has_begun = False
@@ -54,10 +60,8 @@ class Actor:
 
         with as_acting():
             self._layout = layout = Layout(
-                self._agent, fleet.offer(), device, devices.needs_pinned_memory
+                self.copy.agent, offer, device, devices.needs_pinned_memory
             )
-        capacity = len(share.env_ids)
-        layout.check_fits_in_memory(config.unroll_length + 1, capacity + share.queue_limit)
         self._store = _core.RolloutStore(
             observation=sizes_in_bytes(in_pool_order(layout.step)[:2]),
             action=sizes_in_bytes(layout.action),
@@ -84,7 +88,7 @@ class Actor:
         self._views = functools.lru_cache(maxsize=256)(self._make_views)
         self._graphs: GraphedBatches | None = None
         if devices.graph_stream is not None:
-            self._layout.make_up(self._steps)
+            optree.tree_map_(Tensor.copy_, self._steps, made_up_step(offer, capacity))
             self._graphs = self._capture(capacity, devices.graph_stream)
 
     def paused(self) -> contextlib.AbstractContextManager[Any]:
@@ -92,11 +96,14 @@ class Actor:
         return self._weights_lock
 
     def publish(self, version: int) -> None:
-        """Copies the learner's parameters and buffers, between two batches."""
+        """Brings the acting copy up to date, between two batches."""
         start = time.monotonic()
-        with span("publishing"), self._weights_lock, torch.inference_mode():
+        with span("publishing"), self._weights_lock:
             self._waiting_seconds += time.monotonic() - start
-            _copy_weights(self._modules, self._source_modules)
+            if not self.copy.follow_attributes():
+                self.copy.check_same_parameters()
+                self._renew_copy()
+            self.copy.copy_state_to(self.copy.agent)
             self._version = version
             self._note_new_weights()
         if not self._has_begun:
@@ -115,9 +122,8 @@ class Actor:
     def copy_agent(self) -> Agent:
         """With the learner's weights. The learner's own agent cannot be copied under --shard."""
         with self._weights_lock:
-            agent = copy.deepcopy(self._agent)
-        with torch.inference_mode():
-            _copy_weights(list(agent.modules()), self._source_modules)
+            agent = copy.deepcopy(self.copy.agent)
+        self.copy.copy_state_to(agent)
         return agent
 
     def next_rollout(
@@ -152,6 +158,15 @@ class Actor:
         if self._end():
             del self._pool, self._store, self._views, self._graphs
 
+    def _renew_copy(self) -> None:
+        if self._graphs or not self._may_renew:
+            raise UsageError(
+                "The agent's layers, hooks or methods have changed, and acting cannot follow that "
+                "under --shard, CUDA graphs or once it acts in C++. Make the change in the "
+                "constructor of an agent of your own."
+            )
+        self.copy.renew()
+
     def _note_new_weights(self) -> None:
         self._devices.note_new_weights()
 
@@ -173,7 +188,7 @@ class Actor:
         if not optree.tree_leaves(self._layout.state):
             return b""
         with self._weights_lock, as_acting():
-            return pack_by_env(self._agent.initial_state(num_envs))
+            return pack_by_env(self.copy.agent.initial_state(num_envs))
 
     def _answer_batch(self, timeout: float = math.inf) -> bool:
         """Waits for a batch, or for `close`. Returns False after that."""
@@ -193,13 +208,13 @@ class Actor:
 
     def _act(self, count: int) -> None:
         inputs, structure, outputs = self._views(count)
-        _copy_result(self._agent.act(*self._devices.for_acting(inputs)), structure, outputs)
+        _copy_result(self.copy.agent.act(*self._devices.for_acting(inputs)), structure, outputs)
 
     def _capture(self, capacity: int, stream: torch.cuda.Stream) -> GraphedBatches:
         # Not around the capture: the generator's tensors must not be inference tensors.
         act = as_acting()(self._act)
         with as_acting():
-            optree.tree_map_(Tensor.copy_, self._state, self._agent.initial_state(capacity))
+            optree.tree_map_(Tensor.copy_, self._state, self.copy.agent.initial_state(capacity))
         return GraphedBatches(act, capacity, stream)
 
     def _make_views(self, count: int) -> tuple[Nest, optree.PyTreeSpec, list[Tensor]]:
@@ -210,8 +225,8 @@ class Actor:
         return (steps, state), structure, outputs
 
 
-def non_finite_policy() -> UsageError:
-    return UsageError(
+def non_finite_policy() -> Diverged:
+    return Diverged(
         "The agent's policy is NaN or infinite. Look for the cause in its forward, "
         "or lower --learning_rate."
     )
@@ -226,11 +241,6 @@ def as_acting() -> Iterator[None]:
     except Exception as error:
         error.add_note("This was raised while acting, by the agent's act or forward.")
         raise
-
-
-def _copy_weights(targets: list[torch.nn.Module], sources: list[torch.nn.Module]) -> None:
-    if weights := weights_of(targets):
-        torch._foreach_copy_(weights, weights_of(sources))
 
 
 def _copy_result(result: Nest, structure: optree.PyTreeSpec, outputs: list[Tensor]) -> None:

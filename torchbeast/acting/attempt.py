@@ -103,19 +103,24 @@ class Attempt:
             self.end(Trouble(str(error) if isinstance(error, EnvError) else repr(error)))
 
     async def _open_groups(self) -> None:
-        await self._in_time("its envs", self._host.reach(len(self._groups)))
+        await self._in_time("its envs", self._host.reach())
+        if (served := self._host.env_name) not in (None, env := self._commons.config.env):
+            words = f"It serves {served}, not {env}. For both as tasks, give every server both."
+            raise Trouble(words, Ending.REFUSAL)
         self.is_reached = True
-        for slot, env_ids in enumerate(self._groups):
-            self._start(self._keep_group(slot, env_ids))
+        for env_ids in self._groups:
+            self._start(self._keep_group(env_ids))
         raise Trouble(await self._host.wait_for_death())
 
-    async def _keep_group(self, slot: int, env_ids: range) -> None:
-        config, hellos, agreement, gate, _, review = self._commons
+    async def _keep_group(self, env_ids: range) -> None:
+        config, hellos, agreement, gate, journal, review = self._commons
         host, envs = self._host, describe_envs(env_ids)
         hello = hellos.make(env_ids, host.is_remote)
-        self._connections.append(connection := host.connect(slot))
+        self._connections.append(connection := host.connect())
         reply = await self._in_time(envs, connection.greet(hello))
         offer, frame_stacks = read_welcome(reply, hello.info_keys)
+        journal.note(reply.welcome.notes)
+        agreement.vector_size = math.lcm(agreement.vector_size, reply.welcome.vector_size or 1)
         self._num_welcomed += 1
         agreement.propose(env_ids, host.name, name := f"{envs} on {host.name}", offer)
         review()

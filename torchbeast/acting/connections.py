@@ -2,10 +2,9 @@
 
 import asyncio
 import concurrent.futures
-import contextlib
 import os
-import socket
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
@@ -15,9 +14,11 @@ from torchbeast.acting.event_loop import readable
 from torchbeast.acting.messages import parse_message, read_message, write_message
 from torchbeast.acting.trouble import Trouble
 from torchbeast.envs import batched_env_pb2 as wire
-from torchbeast.envs import protocol
-from torchbeast.envs.closing import CloseDeadline
+from torchbeast.envs import protocol, workers
+from torchbeast.envs.child_process import CLOSE_SECONDS
 from torchbeast.envs.factory import EnvFactory
+from torchbeast.envs.members import Members
+from torchbeast.envs.memory_files import create_memory_file
 from torchbeast.envs.stream import serve_group
 from torchbeast.errors import UsageError
 
@@ -62,47 +63,47 @@ class NativeGrpcConnection(Connection):
             raise Trouble(str(error)) from None
 
 
-class _GrpcioStream(Connection):
-    def __init__(self, dialer: Dialer, address: str) -> None:
-        self._channel = dialer.channel(address)
-        self._call: Any = self._channel.stream_stream(_GROUP_METHOD)(metadata=dialer.metadata)
-
-    async def close(self) -> None:
-        await super().close()
-        await self._channel.close()
-
-    async def _say_hello(self, hello: wire.Hello) -> wire.Reply:
-        await write_message(self._call, wire.Request(hello=hello))
-        return await read_message(self._call, wire.Reply)
-
-
-class SharedMemoryConnection(_GrpcioStream):
-    """gRPC does the handshake, and its stream then lies idle for as long as the group lives."""
+class SharedMemoryConnection(Connection):
+    """To a worker of a local server. After the handshake its socket carries only wake-ups."""
 
     kind = "shared memory"
 
-    def __init__(self, address: str, slot: int, memory: int, wake_ups: socket.socket) -> None:
-        super().__init__(Dialer(), address)
-        self._slot, self._memory, self._wake_ups = slot, memory, wake_ups
+    def __init__(self, server: workers.ForkServer) -> None:
+        # Memory files have no name to leave behind, and do not count against a small /dev/shm.
+        self._memory = os.fdopen(create_memory_file("torchbeast"), "rb")
+        self._worker = server.start_worker(workers.GROUP, self._memory.fileno())
 
     async def greet(self, hello: wire.Hello) -> wire.Reply:
-        hello.shared_memory_slot = self._slot
-        if (reply := await self._say_hello(hello)).HasField("welcome"):
-            self.link = _core.SharedMemoryLink(self._memory, self._wake_ups.fileno())
+        self._worker.name, link = hello.id, self._worker.link
+        link.setblocking(False)
+        try:
+            greeting = workers.framed(hello.SerializeToString())
+            await asyncio.get_running_loop().sock_sendall(link, greeting)
+            reply = parse_message(await workers.await_frame(link), wire.Reply)
+        except (EOFError, ConnectionError):
+            raise Trouble("the server has gone") from None
+        if reply.HasField("welcome"):
+            self.link = _core.SharedMemoryLink(self._memory.fileno(), link.fileno())
         return reply
 
     async def close(self) -> None:
-        self._wake_ups.shutdown(socket.SHUT_RDWR)
+        self._worker.release()
+        self._memory.close()
         await super().close()
 
 
-class GrpcioConnection(_GrpcioStream):
+class GrpcioConnection(Connection):
     kind = "grpcio"
     link: _core.BridgeLink
     _pump: "asyncio.Task[None] | None" = None
 
+    def __init__(self, dialer: Dialer, address: str) -> None:
+        self._channel = dialer.channel(address)
+        self._call: Any = self._channel.stream_stream(_GROUP_METHOD)(metadata=dialer.metadata)
+
     async def greet(self, hello: wire.Hello) -> wire.Reply:
-        if (reply := await self._say_hello(hello)).HasField("welcome"):
+        await write_message(self._call, wire.Request(hello=hello))
+        if (reply := await read_message(self._call, wire.Reply)).HasField("welcome"):
             self.link = _core.BridgeLink()
             self._pump = asyncio.create_task(self._carry_steps())
         return reply
@@ -112,6 +113,7 @@ class GrpcioConnection(_GrpcioStream):
             self._pump.cancel()
             await asyncio.wait([self._pump])
         await super().close()
+        await self._channel.close()
 
     async def _carry_steps(self) -> None:
         try:
@@ -146,25 +148,31 @@ class InProcessConnection(Connection):
     async def close(self) -> None:
         await super().close()
         self._is_closed.set()
-        deadline = CloseDeadline()
-        while self._thread and self._thread.is_alive() and not deadline.has_passed:
+        self._renew_deadline()
+        while self._thread and self._thread.is_alive() and time.monotonic() < self._deadline:
             await asyncio.sleep(0.005)
 
+    def _renew_deadline(self) -> None:
+        """With each env that closes, so that any number have time."""
+        self._deadline = time.monotonic() + CLOSE_SECONDS
+
     def _serve(self, hello: wire.Hello, greeting: "concurrent.futures.Future[wire.Reply]") -> None:
-        replies = serve_group(
-            self._factory, hello, self._requests(), {}, self._is_closed, self._is_closed
+        members = Members(
+            hello.env_indices, hello.seeds, self._is_closed.is_set, self._renew_deadline
         )
+        replies = serve_group(lambda: self._factory, hello, self._requests(), members)
         try:
-            with contextlib.closing(replies):
-                greeting.set_result(next(replies))
-                for reply in replies:
-                    self.link.reply(_steps_of(reply))
+            greeting.set_result(next(replies))
+            for reply in replies:
+                self.link.reply(_steps_of(reply))
         except Trouble as trouble:
             self.link.fail(trouble.text, trouble.ending)
         except Exception as error:
             self.link.fail(ascii(error), _core.Ending.FAULT)
             if not greeting.done():
                 greeting.set_exception(error)
+        finally:
+            members.close()
 
     def _requests(self) -> Iterator[wire.Request]:
         while (actions := self.link.next_actions()) is not None:

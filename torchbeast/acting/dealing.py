@@ -19,9 +19,22 @@ def split(items: range, parts: int) -> list[range]:
 
 
 def deal(
-    env_ids: range, servers: Sequence[str], config: Config, before: Mapping[str, Sequence[range]]
+    env_ids: range,
+    servers: Sequence[str],
+    config: Config,
+    before: Mapping[str, Sequence[range]],
+    vector_size: int = 1,
 ) -> Deal:
-    """Moves the envs of as few servers as will do. Servers beyond one an env get none."""
+    """Moves the envs of as few servers as will do. Servers beyond one an env get none.
+
+    Groups hold whole vector envs of `vector_size`.
+    """
+    if vector_size > 1:
+        vectors = deal(range(len(env_ids) // vector_size), servers, config, {})
+        return {
+            server: [env_ids[it.start * vector_size : it.stop * vector_size] for it in groups]
+            for server, groups in vectors.items()
+        }
     if config.deterministic:
         groups = split(env_ids, _DETERMINISTIC_GROUPS)
         parts = split(range(len(groups)), len(servers))

@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import re
+import statistics
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import grpc
@@ -18,7 +19,8 @@ from torchbeast.envs import batched_env_pb2 as wire
 from torchbeast.envs import batched_env_pb2_grpc as service
 from torchbeast.envs import protocol, rpcenv
 from torchbeast.envs.access import Access, read_access
-from torchbeast.envs.addresses import list_servers
+from torchbeast.envs.addresses import check_owner, list_servers_once_saved
+from torchbeast.envs.tasks import Tasks
 from torchbeast.errors import UsageError
 from torchbeast.journal import printable
 
@@ -51,6 +53,10 @@ class Dialer(NamedTuple):
 
     async def describe(self, address: str, seconds: float = ANSWER_SECONDS) -> wire.Description:
         """Raises Trouble if the server does not answer, or will not."""
+        try:
+            check_owner(address)
+        except UsageError as error:
+            raise Trouble(str(error), Ending.REFUSAL) from None
         async with self.channel(address) as channel:
             ask = service.BatchedEnvStub(channel).Describe
             try:
@@ -80,11 +86,30 @@ def ask_env_names(config: Config) -> dict[str, str]:
         return loop.run(_wait_for_names(dialer, config.env_servers, config.connect_timeout))
 
 
+def choose_env(served: Mapping[str, str], wanted: str | None, is_named: bool) -> str:
+    """Of what each server runs: the `wanted` env, or else that of most, unless it `is_named`."""
+
+    def short(env: str) -> list[str]:
+        # Hosts may keep one env in different modules.
+        return [name.rpartition(":")[2] for name in Tasks.names_in(env)]
+
+    # A 2019 server does not say what it serves, so the user may.
+    names = [wanted or name if name == rpcenv.ENV_NAME else name for name in served.values()]
+    if same := [name for name in names if wanted and short(name) == short(wanted)]:
+        return wanted if wanted in same else statistics.mode(same)
+    if is_named:
+        raise UsageError(
+            f"The server at {next(iter(served))} serves {names[0]}, not {wanted}. A server chooses "
+            "what it runs, so drop --env, or give it to polybeast_env."
+        )
+    return statistics.mode(names)
+
+
 async def _wait_for_names(dialer: Dialer, entries: Sequence[str], timeout: float) -> dict[str, str]:
     start, has_told = time.monotonic(), False
     troubles: dict[str, Trouble] = {}
     while (left := start + timeout - time.monotonic()) > 0:
-        addresses = list_servers(entries)
+        addresses = list_servers_once_saved(entries)
         seconds = min(left, ANSWER_SECONDS)
         answers = await asyncio.gather(*(_ask(dialer, at, seconds) for at in addresses))
         pairs = list(zip(addresses, answers, strict=True))

@@ -4,7 +4,6 @@ import asyncio
 import concurrent.futures
 import contextlib
 import logging
-import resource
 from collections.abc import Callable
 
 from torchbeast import _core
@@ -19,6 +18,8 @@ from torchbeast.acting.offers import Agreement, Offer
 from torchbeast.acting.roster import Roster
 from torchbeast.config import Config
 from torchbeast.envs.factory import EnvFactory
+from torchbeast.envs.protocol import check_group_size
+from torchbeast.envs.workers import allow_descriptors
 from torchbeast.errors import EnvError, UsageError
 from torchbeast.journal import Journal, printable
 from torchbeast.learners.share import Share
@@ -26,7 +27,6 @@ from torchbeast.learners.share import Share
 # Deadlines are counted in these, so that they stand still while the process is suspended.
 _TICK_SECONDS = 0.25
 _MOST_NAMED = 4
-_DESCRIPTORS_PER_GROUP, _OTHER_DESCRIPTORS = 8, 512
 
 
 class Fleet:
@@ -41,7 +41,6 @@ class Fleet:
         self._needs_every_server = config.deterministic or not config.env_servers
         self.journal, self._gate, self._agreement = Journal(), Gate(), Agreement()
         self._hellos = hellos = Hellos(config, share.tasks, resumes)
-        self._told_of_options = False
         self._commons = Commons(
             config, hellos, self._agreement, self._gate, self.journal, self._review
         )
@@ -73,6 +72,20 @@ class Fleet:
         links = " and ".join(dict.fromkeys(k.host.link_kind for k in known))
         groups = sum(len(keeper.groups) for keeper in keepers)
         return f"envs {len(self._share.env_ids)}, groups {groups}, servers {servers}, link {links}"
+
+    @property
+    def vector_size(self) -> int:
+        """Once there is an offer: the size of the env's vector envs if it is fixed, or else 1."""
+        return self._agreement.vector_size
+
+    def last_fault(self) -> str:
+        """With all that the pool has reported by now."""
+
+        async def find() -> str:
+            self._gate.pass_on_notices()
+            return self.journal.last_fault
+
+        return self._loop.run(find())
 
     def live_servers(self) -> list[str]:
         """Those that are stepping envs or building them, by their names in the roster."""
@@ -137,15 +150,16 @@ class Fleet:
                 if self._roster.has_file and self._roster.reread(self.journal):
                     await self._follow_roster(is_new=True)
                 self._count_time()
-                self._warn_of_ignored_options()
                 self._review()
         except Exception as error:
             self._fail(error)
 
     async def _follow_roster(self, is_new: bool) -> None:
         names, before = self._roster.names, {at: k.groups for at, k in self._keepers.items()}
-        dealt = deal(self._share.env_ids, names, self._config, before)
-        _allow_descriptors(sum(map(len, dealt.values())))
+        dealt = deal(self._share.env_ids, names, self._config, before, self._share.vector_size)
+        for groups in dealt.values():
+            check_group_size(max(map(len, groups)))
+        allow_descriptors(sum(map(len, dealt.values())))
         if self._config.env_servers and len(dealt) < len(names):
             unused = f"{len(names) - len(dealt)} of --env_servers get no env. Raise --num_actors."
             self.journal.say(logging.WARNING, unused)
@@ -160,12 +174,6 @@ class Fleet:
             if name not in self._keepers:
                 self._keepers[name] = Keeper(self._roster.host(name), groups, self._commons, is_new)
 
-    def _warn_of_ignored_options(self) -> None:
-        deaf = (k.host.name for k in self._keepers.values() if k.attempt.ignores_options)
-        if self._hellos.env_options and not self._told_of_options and (name := next(deaf, None)):
-            self._told_of_options = True
-            self.journal.say(logging.WARNING, f"The envs of {name} take no options.")
-
     def _count_time(self) -> None:
         alive = [keeper.is_alive for keeper in self._keepers.values()]
         needs_all = self._misses_any_server or (self._needs_every_server and not self._offer.done())
@@ -175,10 +183,16 @@ class Fleet:
 
     def _review(self) -> bool:
         keepers = self._keepers.values()
-        self.journal.servers_up = sum(keeper.attempt.is_up for keeper in keepers)
+        self.journal.servers_up = [
+            keeper.host.identity for keeper in keepers if keeper.attempt.is_up
+        ]
         errors = [keeper.error for keeper in keepers if keeper.error]
         is_overdue = self._seconds_with_none > self._config.connect_timeout
-        if errors and (self._needs_every_server or len(errors) == len(keepers)):
+        deaf = [keeper.host.name for keeper in keepers if keeper.attempt.ignores_options]
+        if deaf and self._hellos.env_options:
+            words = f"The envs of {deaf[0]} take no options. Serve them with polybeast_env."
+            self._fail(UsageError(words))
+        elif errors and (self._needs_every_server or len(errors) == len(keepers)):
             self._fail(errors[0])
         elif is_overdue:
             self._fail(self._error_of_absence())
@@ -219,10 +233,3 @@ class Fleet:
         self._error = self._error or error
         if not self._offer.done():
             self._offer.set_exception(error)
-
-
-def _allow_descriptors(num_groups: int) -> None:
-    """The usual soft limit of 1,024 is too few for a large fleet."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft < (wanted := min(hard, _OTHER_DESCRIPTORS + _DESCRIPTORS_PER_GROUP * num_groups)):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -36,14 +36,14 @@ class Gate:
     async def attach(self, pool: _core.ActorPool, initial_state: Callable[[int], bytes]) -> None:
         self._pool, self._initial_state = pool, initial_state
         pool.set_env_options(self._env_options)
-        asyncio.get_running_loop().add_reader(pool.notice_descriptor(), self._pass_on_notices)
+        asyncio.get_running_loop().add_reader(pool.notice_descriptor(), self.pass_on_notices)
         # In this order, a --deterministic batch does not depend on which group started first.
         for group in sorted(self._seats, key=lambda group: self._seats[group].env_ids.start):
             self._add(group)
 
     async def detach(self) -> None:
         if self._pool:
-            self._pass_on_notices()
+            self.pass_on_notices()
             asyncio.get_running_loop().remove_reader(self._pool.notice_descriptor())
             self._pool = None
             del self._initial_state
@@ -65,7 +65,7 @@ class Gate:
             state = self._initial_state(len(env_ids))
             self._pool.add_group(group, link, env_ids, state, timeout, frame_stacks, env_options)
 
-    def _pass_on_notices(self) -> None:
+    def pass_on_notices(self) -> None:
         assert self._pool
         for notice in self._pool.take_notices():
             if seat := self._seats.get(notice.group):

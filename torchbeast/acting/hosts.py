@@ -1,7 +1,9 @@
-"""The three places where groups can run: a remote server, a local one, and this process."""
+"""The places where groups can run: a remote server, a local one, and this process."""
 
 import asyncio
 import contextlib
+import os
+import socket
 
 from torchbeast.acting.connections import (
     Connection,
@@ -11,16 +13,18 @@ from torchbeast.acting.connections import (
 )
 from torchbeast.acting.dialing import Dialer
 from torchbeast.acting.rpcenv_connection import RpcEnvConnection
-from torchbeast.config import Config
 from torchbeast.envs import batched_env_pb2 as wire
 from torchbeast.envs import rpcenv
-from torchbeast.envs.child_server import Service
-from torchbeast.envs.factory import EnvFactory
-from torchbeast.envs.server_process import ServerProcess
+from torchbeast.envs.addresses import is_private
+from torchbeast.envs.child_server import ServerProcess, Service
+from torchbeast.envs.factory import EnvFactory, PackedFactory
+from torchbeast.envs.workers import ForkServer
 from torchbeast.journal import printable
 
 # The time that a hung server's other groups have to close before it is killed.
 _HUNG_SECONDS = 2.0
+# From a broken link to the exit status that explains it.
+_EXIT_SECONDS = 0.5
 
 
 class Host:
@@ -32,10 +36,15 @@ class Host:
     is_remote = False
     has_deadlines = True
 
-    async def reach(self, num_groups: int) -> None:
+    @property
+    def identity(self) -> str:
+        """The same for all learners that use this server, and for no other."""
+        return f"{socket.gethostname()} {os.getpid()} {self.name}"
+
+    async def reach(self) -> None:
         pass
 
-    def connect(self, slot: int) -> Connection:
+    def connect(self) -> Connection:
         raise NotImplementedError
 
     async def inspect(self, group: str, seconds: float) -> wire.Activity | None:
@@ -60,14 +69,18 @@ class RemoteHost(Host):
         self._connection_class = grpc_connection_class()
         self.name, self.link_kind = f"server {address}", self._connection_class.kind
 
-    async def reach(self, num_groups: int) -> None:
+    @property
+    def identity(self) -> str:
+        return f"{socket.gethostname() * is_private(self._address)} {self._address}"
+
+    async def reach(self) -> None:
         served = printable((await self._dialer.describe(self._address)).env)
         self.env_name = None if served == rpcenv.ENV_NAME else served
         self.link_kind = (
             self._connection_class if self.env_name is not None else RpcEnvConnection
         ).kind
 
-    def connect(self, slot: int) -> Connection:
+    def connect(self) -> Connection:
         if self.env_name is None:
             # A 2019 server hangs up on a client that pings.
             return RpcEnvConnection(self._dialer._replace(keepalive=None), self._address)
@@ -78,31 +91,60 @@ class RemoteHost(Host):
 
 
 class LocalHost(Host):
-    """A new process for each attempt."""
+    """A new fork server for each attempt, whose workers share memory with the pool."""
 
     name = "a local server"
+    link_kind = SharedMemoryConnection.kind
+    _server: ForkServer | None = None  # From `reach`, if it can start one, until `leave`.
+
+    def __init__(self, factory: PackedFactory) -> None:
+        self._factory = factory
+
+    async def reach(self) -> None:
+        self._server = ForkServer(self._factory.data)
+        self.name = f"local server {self._server.process.pid}"
+        await self._server.process.wait_until_ready()
+
+    def connect(self) -> Connection:
+        assert self._server
+        return SharedMemoryConnection(self._server)
+
+    async def inspect(self, group: str, seconds: float) -> wire.Activity | None:
+        assert self._server
+        return await self._server.inspect(group, seconds)
+
+    async def wait_for_death(self) -> str:
+        assert self._server
+        return await self._server.process.wait_for_exit()
+
+    async def explain_loss(self) -> str | None:
+        return await self._server.explain_loss(_EXIT_SECONDS) if self._server else None
+
+    async def leave(self, is_hung: bool) -> None:
+        server, self._server = self._server, None
+        if server:
+            await server.close(_HUNG_SECONDS if is_hung else None)
+
+
+class LocalGrpcHost(Host):
+    """A new gRPC server for each attempt, for --transport grpc and --pipes_basename."""
+
+    name = LocalHost.name
     _process: ServerProcess | None = None  # From `reach`, if it can start one, until `leave`.
 
-    def __init__(self, pickled_factory: bytes, config: Config, address: str | None) -> None:
-        self._address = address
-        # By then a learner that is alive has given up on it.
-        patience = 2 * max(config.start_timeout, config.step_timeout)
-        self._service = Service(pickled_factory, stall_seconds=patience)
-        self._grpc_class = None if config.transport == "auto" else grpc_connection_class()
-        self.link_kind = (self._grpc_class or SharedMemoryConnection).kind
+    def __init__(self, factory: PackedFactory, address: str | None) -> None:
+        self._service, self._address = Service(factory), address
+        self._connection_class = grpc_connection_class()
+        self.link_kind = self._connection_class.kind
 
-    async def reach(self, num_groups: int) -> None:
-        self._process = ServerProcess(
-            self._service, self._address, 0 if self._grpc_class else num_groups
-        )
+    async def reach(self) -> None:
+        self._process = ServerProcess(self._service, self._address)
         self.name = f"local server {self._process.pid}"
         await self._process.wait_until_listening()
 
-    def connect(self, slot: int) -> Connection:
+    def connect(self) -> Connection:
         assert self._process
-        if self._grpc_class:
-            return self._grpc_class(Dialer(), self._process.address)
-        return SharedMemoryConnection(self._process.address, slot, *self._process.slots[slot])
+        return self._connection_class(Dialer(), self._process.address)
 
     async def inspect(self, group: str, seconds: float) -> wire.Activity | None:
         assert self._process
@@ -110,13 +152,12 @@ class LocalHost(Host):
 
     async def wait_for_death(self) -> str:
         assert self._process
-        # A link would not show it if a fork of the server holds its socket.
         return await self._process.wait_for_exit()
 
     async def explain_loss(self) -> str | None:
         if self._process:
             with contextlib.suppress(TimeoutError):
-                return await asyncio.wait_for(self._process.wait_for_exit(0.005), 0.5)
+                return await asyncio.wait_for(self._process.wait_for_exit(0.005), _EXIT_SECONDS)
         return None
 
     async def leave(self, is_hung: bool) -> None:
@@ -133,5 +174,5 @@ class ThisProcess(Host):
     def __init__(self, factory: EnvFactory) -> None:
         self._factory = factory
 
-    def connect(self, slot: int) -> Connection:
+    def connect(self) -> Connection:
         return InProcessConnection(self._factory)

@@ -52,9 +52,6 @@ class Keeper:
     def note_up(self) -> None:
         if self._owes_news and not self.error:
             self._tell_of_arrival()
-        if (served := self.host.env_name) not in (None, env := self._commons.config.env):
-            words = f"The {self.host.name} serves {served}, not {env}. This run trains on both."
-            self._say(logging.WARNING, words)
         self._commons.review()
         self._has_been_up = True
 
@@ -86,7 +83,7 @@ class Keeper:
         was_there = attempt.is_reached or not host.is_remote
         is_fault = was_there and trouble.ending not in (Ending.LEFT, Ending.REFUSAL)
         if is_fault:
-            self._commons.journal.count_server_fault()
+            self._commons.journal.count_server_fault(trouble.text)
             self._faults += 1
         was_given_up, text = self.error is not None, trouble.text
         if trouble.ending == Ending.REFUSAL:

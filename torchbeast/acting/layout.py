@@ -22,6 +22,8 @@ from torchbeast.learners.quotas import memory_bytes
 
 # Neither 1 nor a likely layer size, so that a leaf whose dimensions are out of order shows.
 _PROBE_SIZE = 7
+# Each column has one, and each env four more: in the pool, at its start, and two in the batch.
+_STATES_PER_COLUMN = 3
 _NUMPY_DTYPES = {
     torch.from_numpy(np.empty(0, name)).dtype: np.dtype(name)
     for name in ("bool", "uint8", "int64", "float32")
@@ -44,15 +46,9 @@ class Layout:
 
     def __init__(self, agent: Agent, offer: Offer, device: torch.device, pin_memory: bool) -> None:
         self._pin_memory = pin_memory
-        self.action = _specs_of(*flatten_actions(offer.action_space))
-        observation = _specs_of(*flatten_space(offer.observation_space, "observation"))
-        info = {leaf.name: _spec_of(leaf) for leaf in info_leaves(offer.info_shapes)}
-        self.step = Step(observation, self.action, _FLOAT, _BOOL, info)  # type: ignore[arg-type]
-
-        self._observation_space = offer.observation_space
-        step = self.allocate(self.step, 1, _PROBE_SIZE)
-        self.make_up(step)
-        step = to_device(step, device)
+        self.step = _specs_of_step(offer)
+        self.action = self.step.last_action
+        step = to_device(made_up_step(offer, _PROBE_SIZE), device)
         state = to_device(agent.initial_state(_PROBE_SIZE), device)
         self.state = _specs_after(state, (_PROBE_SIZE,), "initial_state")
         (_, _, extras), _ = agent.act(step, state)
@@ -70,30 +66,39 @@ class Layout:
             *self.allocate((self.state, _INT), batch_size),
         )
 
-    def make_up(self, step: Step) -> None:
-        """Fills `step` [1, B, ...] with rows that could open an episode."""
-        optree.tree_map_(torch.zero_, step)
-        step.first.fill_(True)
-        # Zeros may lie outside the space.
-        sample = optree.tree_structure(step.observation).flatten_up_to(
-            copy.deepcopy(self._observation_space).sample()
-        )
-        for leaf, value in zip(optree.tree_leaves(step.observation), sample, strict=True):
-            leaf.numpy()[:] = value
-
-    def check_fits_in_memory(self, rows: int, columns: int) -> None:
-        needed = rows * columns * sum(sizes_in_bytes((self.step, self.answer)))
-        if needed > (memory := memory_bytes()):
-            raise UsageError(
-                f"Rollouts would take {needed / 1e9:,.1f} GB of the {memory / 1e9:.1f} there are. "
-                "Lower --unroll_length, --num_actors or --max_learner_queue_size."
-            )
-
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if self._pin_memory or dtype not in _NUMPY_DTYPES:
             return torch.empty(shape, dtype=dtype, pin_memory=self._pin_memory)
         # Each call of torch would hand the GIL to the acting thread.
         return torch.from_numpy(np.empty(shape, _NUMPY_DTYPES[dtype]))
+
+
+def made_up_step(offer: Offer, batch_size: int) -> Step:
+    """Rows that could open an episode, [1, B, ...]."""
+    step = optree.tree_map(
+        lambda spec: torch.zeros((1, batch_size, *spec.shape), dtype=spec.dtype, device="cpu"),
+        _specs_of_step(offer),
+    )
+    step.first.fill_(True)
+    # Zeros may lie outside the space.
+    (space := copy.deepcopy(offer.observation_space)).seed(0)
+    sample = optree.tree_structure(step.observation).flatten_up_to(space.sample())
+    for leaf, value in zip(optree.tree_leaves(step.observation), sample, strict=True):
+        leaf.numpy()[:] = value
+    return step
+
+
+def check_fits_in_memory(agent: Agent, offer: Offer, rows: int, columns: int) -> None:
+    """Before anything of that size is made."""
+    state = optree.tree_leaves(agent.initial_state(1))
+    of_state = _STATES_PER_COLUMN * sum(leaf.nbytes for leaf in state if isinstance(leaf, Tensor))
+    of_steps = rows * sum(sizes_in_bytes(_specs_of_step(offer)))
+    if (needed := columns * (of_steps + of_state)) > (memory := memory_bytes()):
+        what = "the agent's state" if of_state > of_steps else "--unroll_length"
+        raise UsageError(
+            f"Rollouts would take {needed / 1e9:,.1f} GB of the {memory / 1e9:.1f} there are. "
+            f"Lower {what}, --num_actors or --max_learner_queue_size."
+        )
 
 
 def to_device(nest: Nest, device: torch.device) -> Nest:
@@ -121,6 +126,13 @@ def in_pool_order(step: Step) -> Nest:
     """To the pool, as on the wire, `info` is more leaves of the observation."""
     # optree sorts a dict to flatten it, but rebuilds it in the order that it had: the wire's.
     return step.observation, list(step.info.values()), step.last_action, step.reward, step.first
+
+
+def _specs_of_step(offer: Offer) -> Step:
+    action = _specs_of(*flatten_actions(offer.action_space))
+    observation = _specs_of(*flatten_space(offer.observation_space, "observation"))
+    info = {leaf.name: _spec_of(leaf) for leaf in info_leaves(offer.info_shapes)}
+    return Step(observation, action, _FLOAT, _BOOL, info)  # type: ignore[arg-type]
 
 
 def _spec_of(leaf: Leaf) -> Spec:

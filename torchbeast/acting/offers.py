@@ -107,6 +107,7 @@ class Agreement:
 
     def __init__(self) -> None:
         self.offer: Offer | None = None
+        self.vector_size = 1  # Every group must have a multiple of this many envs.
         self._holder = ""
         self._proposals: dict[int, tuple[str, Offer]] = {}  # By each group's first env.
         self._servers: dict[str, str] = {}  # By each group's name.

@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from torchbeast.agents.data import Nest, Output, Rollout, Step
 from torchbeast.agents.distributions import logits_for_kernels, sample_with_log_prob
+from torchbeast.agents.greedy import Greedy
 from torchbeast.agents.normalization import Normalizers
 from torchbeast.agents.policy_head import PolicyHead
 from torchbeast.config import Config
+from torchbeast.envs.images import mark_images
 from torchbeast.learning import optimizers
 from torchbeast.learning.compute import suits_kernels
 from torchbeast.learning.fused_loss import FUSED_LOSSES, fused_loss
@@ -32,11 +34,13 @@ _FEWEST_OUTPUTS, _FEWEST_INPUTS = 32, 8
 class Agent(nn.Module):
     """A policy and how it learns. Only `forward` must be written.
 
-    Acting runs on a copy, in eval mode and without gradients. It gets this agent's parameters
-    and buffers before each rollout; what it writes to itself is lost. Whatever must survive a
-    restart belongs in the `state_dict`. The attribute `normalizers` is reserved.
+    Acting runs on a copy, in eval mode and without gradients. Before each rollout it gets this
+    agent's `state_dict` and the numbers that were assigned to it; what it writes to itself is lost.
+    Whatever must survive a restart belongs in the `state_dict`. The attribute `normalizers` is
+    reserved. `greedy` is true in greedy evaluation and export, and `act` must then draw nothing.
     """
 
+    greedy = False
     _standardizes_any_box = False
     _is_given_standardized = False
 
@@ -44,6 +48,7 @@ class Agent(nn.Module):
         self, observation_space: Space[Any], action_space: Space[Any], config: Config
     ) -> None:
         super().__init__()
+        mark_images(observation_space, config.channels)
         self.observation_space = observation_space
         self.action_space = action_space
         self.config = config
@@ -71,7 +76,8 @@ class Agent(nn.Module):
     def act(self, step: Step, state: Nest) -> tuple[tuple[Nest, Tensor, Nest], Nest]:
         """Returns (action, log_prob, extras), each [1, B, ...], and the next state."""
         output, state = self(step, state)
-        return (*sample_with_log_prob(output.policy), output.extras), state
+        policy: Any = Greedy(output.policy) if self.greedy is True else output.policy
+        return (*sample_with_log_prob(policy), output.extras), state
 
     def observe(self, rollout: Rollout) -> None:
         """Called once for each fresh rollout, before any loss. Update running statistics here."""
@@ -87,7 +93,7 @@ class Agent(nn.Module):
         return reward if self.normalizers is None else self.normalizers.reward(reward)
 
     def make_optimizer(self) -> torch.optim.Optimizer:
-        """Called once at each start. The run then lowers its learning rates linearly to zero."""
+        """Called once at each start. Its learning rates follow --lr_schedule until you set them."""
         config = self.config
         if config.optimizer == "muon":
             matrices = _hidden_matrices(self)
@@ -96,7 +102,8 @@ class Agent(nn.Module):
             return optimizers.Adam(
                 self.parameters(), config.learning_rate, eps=config.epsilon, fused=True
             )
-        return optimizers.RMSprop(
+        kind = optimizers.RMSprop if config.optimizer == "rmsprop" else optimizers.TfRMSprop
+        return kind(
             self.parameters(),
             config.learning_rate,
             alpha=config.alpha,
@@ -130,9 +137,13 @@ class Agent(nn.Module):
         return _LOSSES[self.config.loss](output, rollout, self.config, reward)
 
 
+# As they are before any user could assign to the class.
+_STOCK_METHODS = dict(vars(Agent))
+
+
 def overrides(agent: object, name: str) -> bool:
     """Whether an agent, or its class, has a method of its own in place of `Agent`'s."""
-    method = getattr(agent, name, stock := getattr(Agent, name))
+    method = getattr(agent, name, stock := _STOCK_METHODS[name])
     return getattr(method, "__func__", method) is not stock
 
 

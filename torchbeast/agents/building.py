@@ -9,7 +9,7 @@ from torch import nn
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.networks import ImpalaResNet, Mlp, NatureCnn, NormedMlp, SmallConv
 from torchbeast.config import Config
-from torchbeast.envs.images import image_side
+from torchbeast.envs.images import image_side, mark_images, reading_images
 from torchbeast.errors import UsageError
 from torchbeast.importing import check_arguments, import_callable, name_of
 
@@ -26,9 +26,11 @@ def build_agent(
     action_space: Space[Any],
     config: Config,
 ) -> Agent:
+    mark_images(observation_space, config.channels)
     make = make or custom_agent(config) or _stock_network(config.network, observation_space)
     check_arguments(make, 3, config.agent_kwargs, "--agent_kwargs")
-    agent = make(observation_space, action_space, config, **config.agent_kwargs)
+    with reading_images(config.channels):
+        agent = make(observation_space, action_space, config, **config.agent_kwargs)
     if not isinstance(agent, Agent):
         raise UsageError(f"{name_of(make)} is no agent. Make it a subclass of torchbeast.Agent.")
     return agent

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import optree
 import torch
 from torch import Tensor
+from torch.distributions import kl_divergence, register_kl
 from torch.nn import functional
 
 from torchbeast import _core
@@ -50,6 +51,11 @@ class Categorical:
         with torch.set_grad_enabled(self._given.requires_grad):
             return self._given.clamp(min=_IMPOSSIBLE).log_softmax(-1)
 
+    @property
+    def probs(self) -> Tensor:
+        """The probabilities, [..., A]."""
+        return self.logits.exp()
+
     def sample(self) -> Tensor:
         """Returns [...] int64."""
         # Inverts the cumulative distribution. Scaling by its end absorbs rounding, and a draw in
@@ -77,9 +83,19 @@ class Categorical:
         return [self.logits]
 
 
+# As they are before any user could assign to the class.
+_CATEGORICAL_METHODS = {name: vars(Categorical)[name] for name in ("sample", "log_prob", "entropy")}
+
+
 def logits_for_kernels(policy: Policy) -> Tensor | None:
     """The logits that `policy` was given, if a kernel can stand in for it."""
-    return policy._given if type(policy) is Categorical and suits_kernels(policy._given) else None
+    if type(policy) is not Categorical or not is_categorical_as_written():
+        return None
+    return policy._given if suits_kernels(policy._given) else None
+
+
+def is_categorical_as_written() -> bool:
+    return _CATEGORICAL_METHODS.items() <= vars(Categorical).items()
 
 
 def sample_with_log_prob(policy: Policy) -> tuple[Any, Tensor]:
@@ -159,3 +175,27 @@ class Joint:
 
 def _total(terms: Sequence[Tensor]) -> Tensor:
     return (terms[0] if len(terms) == 1 else torch.cat(list(terms), -1)).sum(-1)
+
+
+def _kl_of_categoricals(p: Any, q: Any) -> Tensor:
+    of_p, of_q = (policy.logits.clamp(min=_IMPOSSIBLE) for policy in (p, q))
+    return (of_p.exp() * (of_p - of_q)).sum(-1)
+
+
+def _kl_of_normals(p: Normal, q: Normal) -> Tensor:
+    log_ratio, distance = p._log_std - q._log_std, (p.mode - q.mode) * (-q._log_std).exp()
+    return 0.5 * ((2 * log_ratio).expm1() + distance.square()) - log_ratio
+
+
+def _kl_of_joints(p: Any, q: Any) -> Tensor:
+    return _total([kl_divergence(*parts) for parts in zip(p._parts, q._parts, strict=True)])
+
+
+for _p, _q, _divergence in (
+    (Categorical, Categorical, _kl_of_categoricals),
+    (Categorical, torch.distributions.Categorical, _kl_of_categoricals),
+    (torch.distributions.Categorical, Categorical, _kl_of_categoricals),
+    (Normal, Normal, _kl_of_normals),
+    (Joint, Joint, _kl_of_joints),
+):
+    register_kl(_p, _q)(_divergence)

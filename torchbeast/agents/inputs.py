@@ -10,7 +10,7 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from torchbeast import _core
-from torchbeast.envs.images import has_channels_last
+from torchbeast.envs.images import layout_of
 from torchbeast.envs.spaces import Leaf, choices_of
 from torchbeast.learning.compute import is_plain_cpu
 
@@ -62,15 +62,14 @@ class FlatInput(nn.Module):
 
 
 class ImageInput:
-    """Reads images whose channels come first or last."""
+    """Reads images of any layout."""
 
     def __init__(self, space: Space[Any]) -> None:
-        assert space.shape is not None
-        self._channels_last = has_channels_last(space.shape)
+        layout = layout_of(space)
+        assert layout
+        self._sides = layout.height_axis + 1, layout.height_axis + 2  # After the batch.
         self.divisor = divisor_of(space)
-        self.channels, self.height, self.width = (
-            (space.shape[2], *space.shape[:2]) if self._channels_last else space.shape
-        )
+        self.channels, self.height, self.width = layout.channels, layout.height, layout.width
         self.side = min(self.height, self.width)
 
     def through(self, torso: Callable[[Tensor], Tensor], observation: Tensor) -> Tensor:
@@ -84,8 +83,9 @@ class ImageInput:
         return torch.cat([torso(self._as_float(part)) for part in images.tensor_split(count)])
 
     def channels_first(self, images: Tensor) -> Tensor:
-        """A view [N, C, H, W] of `images` [N, ...]."""
-        return images.permute(0, 3, 1, 2) if self._channels_last else images
+        """Maps [N, ...] to [N, C, H, W]. That is a view, unless a stack has its colours last."""
+        images = images.movedim(self._sides, (-2, -1))
+        return images.flatten(1, -3) if images.dim() > 3 else images.unsqueeze(1)
 
     def _as_float(self, images: Tensor) -> Tensor:
         # Convolutions are faster in this memory order, and it is cheapest to reach in uint8.

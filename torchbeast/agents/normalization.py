@@ -14,8 +14,8 @@ from torchbeast.collective.joining import world
 from torchbeast.envs.images import (
     SMALLEST_NATURE_SIDE,
     SMALLEST_SIDE,
-    has_channels_last,
     image_side,
+    layout_of,
 )
 from torchbeast.envs.spaces import Leaf, flatten_space
 
@@ -70,19 +70,20 @@ class _AnyUnitNorm(RunningNorm):
     """For a Box in units of any size. The pixels of an image's channel share their statistics."""
 
     def __init__(self, leaf: Leaf) -> None:
-        shape, self._channel_dim = leaf.shape, None
-        if image_side(leaf.space) >= SMALLEST_SIDE:
-            self._channel_dim = -1 if has_channels_last(shape) else -3
-            shape = (shape[self._channel_dim], 1, 1)[: -self._channel_dim]
-        super().__init__(shape)
+        layout = layout_of(leaf.space) if image_side(leaf.space) >= SMALLEST_SIDE else None
+        shape = layout.channel_shape if layout else leaf.shape
+        # The height and the width, counted from the end.
+        height = layout.height_axis - len(shape) if layout else 0
+        self._sides = (height, height + 1) if layout else ()
+        super().__init__(shape[2:] if layout and layout.height_axis == 0 else shape)
 
     def _safe_var(self) -> Tensor:
         # A constant's mean is rounded, and that error must not pass for a signal.
         return torch.addcmul(self.var + _TINY, self.mean, self.mean, value=1e-18)
 
     def _as_rows(self, values: Tensor) -> Tensor:
-        has_channels_first = self._channel_dim == -3 and values.dim() > 3
-        return super()._as_rows(values.movedim(-3, -1) if has_channels_first else values)
+        has_pixels = self._sides and values.numel()
+        return super()._as_rows(values.movedim(self._sides, (0, 1)) if has_pixels else values)
 
 
 @torch.no_grad()
@@ -134,7 +135,7 @@ class Normalizers(nn.Module):
                     norm = _AnyUnitNorm(leaf) if any_box else RunningNorm(leaf.shape)
                     self.observations[str(position)] = norm
         self.returns = None if discount is None else RunningNorm()
-        self._discount = discount
+        self.discount = discount
         # By env, so far in its episode. Not saved, because a resume starts new episodes.
         self._running_returns: dict[int, float] = {}
 
@@ -168,7 +169,7 @@ class Normalizers(nn.Module):
     def _discounted_returns(self, rollout: Rollout, reward: Tensor) -> Tensor:
         """[T, B]: the discounted sum of each episode's rewards so far."""
         returns = reward.cpu().numpy().astype(np.float64)
-        decay = np.where(rollout.steps.first[:-1].cpu().numpy(), 0.0, self._discount or 0.0)
+        decay = np.where(rollout.steps.first[:-1].cpu().numpy(), 0.0, self.discount or 0.0)
         for t in range(1, len(returns)):
             returns[t] += decay[t] * returns[t - 1]
         weights = decay.cumprod(0)

@@ -28,6 +28,7 @@ class PlainConv(NamedTuple):
         is_plain = (
             has_plain_policy(network)
             and space.dtype in (np.bool_, np.uint8, np.float32)
+            and len(space.shape) == 3
             and math.prod(space.shape) <= _MAX_IMAGE_VALUES
             and are_plain_layers(network.conv, network.fc)
         )

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from torchbeast import _core
 from torchbeast.agents.data import Rollout, Step
+from torchbeast.agents.distributions import is_categorical_as_written
 from torchbeast.agents.encoder import Encoder
 from torchbeast.agents.inputs import FlatInput
 from torchbeast.agents.policy_head import MASK_KEY, PolicyHead
-from torchbeast.agents.tanh_layers import fits_dense_kernel, is_hooked
+from torchbeast.agents.tanh_layers import fits_dense_kernel, is_hooked, is_replaced
 from torchbeast.config import Config
 from torchbeast.learning.compute import HAS_WIDE_VECTORS, is_plain_cpu_float, suits_kernels
 from torchbeast.learning.fused_loss import Floats, loss_gradients, with_known_gradients
@@ -104,7 +105,9 @@ def has_plain_policy(network: Any) -> bool:
         and isinstance(network.action_space, spaces.Discrete)
         and MASK_KEY not in network.config.info_keys
         and network.core is None
-        and not {"act", "features", "value_features"} & vars(network).keys()
+        and not any(is_replaced(network, name) for name in ("act", "features", "value_features"))
+        and not network.greedy
+        and is_categorical_as_written()
         and type(policy := network.policy) is PolicyHead
         and policy.bias is not None
         and is_plain_cpu_float(policy.weight.data)

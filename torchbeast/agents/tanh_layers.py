@@ -1,5 +1,6 @@
 """A dense layer and its tanh on the CPU, which are most of what a small network costs."""
 
+import functools
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torchbeast.learning.compute import HAS_WIDE_VECTORS, suits_kernels
 
 # Up to here the weights stay in a core's own cache.
 _MAX_KERNEL_WEIGHTS = 2**14
+_OUR_PACKAGES = "torchbeast.", "torch."
 
 
 def tanh_layer(layer: nn.Module, x: Tensor) -> Tensor:
@@ -57,8 +59,21 @@ def is_hooked(layer: nn.Module) -> bool:
         or layer._forward_pre_hooks
         or layer._backward_hooks
         or layer._backward_pre_hooks
-        or "forward" in vars(layer)
+        or is_replaced(layer, "forward")
         or nn.modules.module._has_any_global_hook()
+    )
+
+
+def is_replaced(owner: object, name: str) -> bool:
+    """Whether a user has assigned to a method of one of our classes, or of torch's."""
+    return name in vars(owner) or not _is_as_written(getattr(type(owner), name))
+
+
+@functools.lru_cache(maxsize=256)
+def _is_as_written(function: Any) -> bool:
+    is_ours = getattr(function, "__globals__", {}).get("__name__", "").startswith(_OUR_PACKAGES)
+    return is_ours and (
+        not hasattr(function, "__wrapped__") or _is_as_written(function.__wrapped__)
     )
 
 

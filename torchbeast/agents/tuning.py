@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import optree
@@ -24,11 +24,12 @@ _compiler_lock = threading.RLock()
 
 
 @contextlib.contextmanager
-def tuned(agent: Agent, config: Config) -> Iterator[None]:
+def tuned(agent: Agent, config: Config, heads: Collection[nn.Module] = ()) -> Iterator[None]:
+    """`heads` stay in float32, as do those that their kind shows to be one."""
     with contextlib.ExitStack() as undo:
         if config.precision == "bfloat16":
             undo.enter_context(_wrapped(agent, _in_bfloat16))
-            for layer in filter(_is_head, agent.modules()):
+            for layer in (it for it in agent.modules() if it in heads or _is_head(it)):
                 undo.enter_context(_wrapped(layer, _in_float32))
         else:
             undo.enter_context(skipping_zeros(agent))
@@ -72,9 +73,10 @@ def _in_bfloat16(forward: Forward, step: Step, *more: Any, **options: Any) -> tu
 
 
 def _in_float32(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    features = next(x for x in (*arguments, *options.values()) if isinstance(x, Tensor))
+    features = next(x for x in optree.tree_leaves((arguments, options)) if isinstance(x, Tensor))
     with torch.autocast(features.device.type, enabled=False):
-        return forward(*map(_widen, arguments), **{k: _widen(x) for k, x in options.items()})
+        arguments, options = optree.tree_map(_widen, (arguments, options))
+        return forward(*arguments, **options)
 
 
 def _widen(leaf: Any) -> Any:

@@ -15,6 +15,7 @@ from torchbeast.compat import nest
 from torchbeast.compat.errors import ClosedBatchingQueue
 from torchbeast.compat.queues import BatchingQueue, DynamicBatcher
 from torchbeast.envs import protocol, rpcenv
+from torchbeast.envs.addresses import check_owner
 
 CONNECT_SECONDS = 600.0
 _POLL_SECONDS = 0.1
@@ -52,6 +53,7 @@ class ActorPool:
         options = [*protocol.client_options(None).items(), ("grpc.max_reconnect_backoff_ms", 1000)]
         with contextlib.ExitStack() as channels:
             for actor, address in enumerate(self._addresses):
+                check_owner(address)
                 channel = channels.enter_context(grpc.insecure_channel(address, options))
                 stream = _Stream(channel)
                 channels.callback(stream.close)

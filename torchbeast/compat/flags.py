@@ -1,14 +1,22 @@
 """The command lines of 2019. Each `parser` has those flags alone, so that forks can add theirs."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from pydantic.fields import FieldInfo
 
-from torchbeast.command_line import USAGE, add_version_flag, flag_groups, parse_flags
+from torchbeast.command_line import (
+    USAGE,
+    add_version_flag,
+    flag_groups,
+    parse_flags,
+    spell_switches,
+)
 from torchbeast.config import OLD_SAVEDIR, Config, OldSettings, ServerConfig
 from torchbeast.config_file import with_file
+from torchbeast.errors import UsageError
 from torchbeast.presets import PRESETS
 
 Command = Literal["polybeast_learner", "polybeast_env", "monobeast"]
@@ -75,9 +83,18 @@ def _flag_options(name: str, field: FieldInfo, default: Any) -> dict[str, Any]:
     if default is not None and name != "num_actions":
         # What `polybeast` does by default is not what these commands do.
         words = f"{words.partition(' By default')[0]} [{default}]"
-    kind = type(default) if default is not None else str if name == "xpid" else int
+    kind: Any = type(default) if default is not None else str if name == "xpid" else int
+    if name == "total_steps":
+        kind = _as_steps
     choices = _CHOICES.get(name)
     return {"type": kind, "choices": choices, "metavar": "|".join(choices or "X"), "help": words}
+
+
+def _as_steps(text: str) -> int:
+    try:
+        return Config(**dict[str, Any](total_steps=text)).total_steps
+    except UsageError as error:
+        raise argparse.ArgumentTypeError(error) from None
 
 
 def given_flags(
@@ -92,7 +109,8 @@ def given_flags(
             for name, value in found.items()
             if name not in _ONLY_IF_CHANGED or value != parser.get_default(name)
         }
-    old, rest = make_parser(command, is_for_command=True).parse_known_args(flags)
+    argv = spell_switches(sys.argv[1:] if flags is None else flags, Config)
+    old, rest = make_parser(command, is_for_command=True).parse_known_args(argv)
     new = parse_flags(Config, command, "", rest).model_dump(exclude_unset=True)
     return with_file(Config(**new | vars(old))).model_dump(exclude_unset=True)
 

@@ -6,10 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grpc
+import numpy as np
+import optree
 
 from torchbeast.envs import protocol, rpcenv
 from torchbeast.envs.access import Access
-from torchbeast.envs.listening import listen
+from torchbeast.envs.from_old_api import takes_seed
+from torchbeast.envs.listening import add_2019_service, listen
+from torchbeast.errors import UsageError
 
 
 class Server:
@@ -30,7 +34,7 @@ class Server:
                 maximum_concurrent_rpcs=protocol.MAX_GROUPS_PER_SERVER,
                 options=list(protocol.server_options(None).items()),
             )
-            rpcenv.add_service(server, lambda *call: rpcenv.serve_env(self._env_class, *call))
+            add_2019_service(server, lambda actions, _: rpcenv.steps_of(self._make_env, actions))
             address = listen(server, self._address, Access())
             server.start()
             self._server = server
@@ -46,3 +50,34 @@ class Server:
             if not self._server:
                 raise RuntimeError("Server not running")
             self._server.stop(None)
+
+    def _make_env(self) -> Any:
+        return _EitherApi(self._env_class())
+
+
+class _EitherApi:
+    """Shows an env of the old Gym API, or of Gymnasium's, as one of the old."""
+
+    def __init__(self, env: Any) -> None:
+        self._env, self._is_new = env, False
+        self.close = getattr(env, "close", None)
+
+    def reset(self) -> Any:
+        result = self._env.reset()
+        is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
+        # No 2019 nest has an empty dict.
+        self._is_new = is_pair and (not result[1] or takes_seed(self._env))
+        return optree.tree_map(np.asarray, result[0]) if self._is_new else result
+
+    def step(self, action: Any) -> Any:
+        if not self._is_new:
+            result = self._env.step(action)
+            if len(result) == 5 and isinstance(result[3], bool) and isinstance(result[4], dict):
+                raise UsageError(
+                    "The env's step returns five values, as in Gymnasium, but its reset is not "
+                    "Gymnasium's. Give reset a seed argument, and return (observation, info)."
+                )
+            return result
+        action = optree.tree_map(lambda leaf: leaf[()], action)
+        observation, reward, terminated, truncated, _ = self._env.step(action)
+        return optree.tree_map(np.asarray, observation), reward, terminated or truncated

@@ -1,5 +1,6 @@
 """Who may talk to a server: TLS, mutual TLS and a bearer token, read from the user's files."""
 
+import base64
 import dataclasses
 import hmac
 import re
@@ -16,6 +17,13 @@ from torchbeast.text_files import read_text
 _HEADER = "authorization"
 # Probes, such as Kubernetes', cannot send a token.
 _OPEN_METHOD = "/grpc.health.v1.Health/Check"
+_CERTIFICATE = re.compile(rb"(?s)-----BEGIN CERTIFICATE-----(.*?)-----END")
+# Their object identifiers, in DER.
+_UNUSABLE = {
+    "Ed25519": bytes.fromhex("300506032b6570"),
+    "Ed448": bytes.fromhex("300506032b6571"),
+    "P-521": bytes.fromhex("06052b81040023"),
+}
 _TOKEN = re.compile(r"[!-~]{1,4096}")
 
 
@@ -53,6 +61,8 @@ def read_access(files: AccessFiles, is_server: bool) -> Access:
         _read_pem(files.tls_key, "--tls_key"),
         _read_token(files.token_file),
     )
+    for pem, flag in ((access.certificate, "--tls_cert"), (access.authorities, "--tls_ca")):
+        _check_algorithms(pem, flag)
     if files.tls_cert and files.tls_key:
         _check_pair(access, files.tls_cert, files.tls_key)
     return access
@@ -96,6 +106,19 @@ def _read_certificates(name: str | None, flag: str) -> bytes:
     except (ssl.SSLError, ValueError):
         raise UsageError(f"{flag} {name} holds no PEM certificate. Fix the path.") from None
     return pem
+
+
+def _check_algorithms(pem: bytes, flag: str) -> None:
+    """Python accepts these, and gRPC's handshake then fails with no word of the cause."""
+    certificates = list(map(base64.b64decode, _CERTIFICATE.findall(pem)))
+    for name, identifier in _UNUSABLE.items():
+        # A bundle of authorities may hold others that will do.
+        checked = certificates[:1] if flag == "--tls_cert" else certificates
+        if checked and all(identifier in certificate for certificate in checked):
+            raise UsageError(
+                f"{flag} has a key or a signature of {name}, which gRPC cannot use. "
+                "Make the certificates with P-256, P-384 or RSA."
+            )
 
 
 def _check_pair(access: Access, certificate_name: str, key_name: str) -> None:

@@ -6,6 +6,7 @@ import traceback
 from torchbeast.envs import batched_env_pb2 as wire
 from torchbeast.envs.faults import users_frames
 from torchbeast.envs.group import Group
+from torchbeast.envs.protocol import MAX_FAULT_BYTES
 
 # An env's own method, `Members._make` and `NativeVectorEnv._step_with_resets`.
 _STARTING = {"reset", "_make", "_step_with_resets"}
@@ -23,5 +24,5 @@ def activity_of(thread: int | None) -> wire.Activity:
             text += f"\nIt was replacing an env: {caller.f_locals.get('reason')}"
     return wire.Activity(
         is_starting=any(entry.name in _STARTING for entry in stack),
-        stack=text.encode(errors="backslashreplace").decode(),
+        stack=text.encode(errors="backslashreplace")[-MAX_FAULT_BYTES:].decode(errors="ignore"),
     )

@@ -1,13 +1,19 @@
 """The addresses that servers listen on and learners dial."""
 
 import ipaddress
+import os
 import re
-from collections.abc import Iterable
+import stat
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from torchbeast.errors import UsageError
 from torchbeast.text_files import read_text
 
 MAX_SERVERS = 4096
+# How long an editor or a script may take to write a list of servers.
+_SAVE_SECONDS = 3.0
 
 _HOST_AND_PORT = re.compile(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):([0-9]{1,5})")
 _PORT_RANGE = re.compile(r"(?!unix:)(.+):([0-9]{1,5})-([0-9]{1,5})")
@@ -57,6 +63,29 @@ def list_servers(entries: Iterable[str]) -> list[str]:
             if len(servers) > MAX_SERVERS:
                 raise UsageError(f"--env_servers has over {MAX_SERVERS} servers. List fewer.")
     return list(servers)
+
+
+def list_servers_once_saved(entries: Sequence[str]) -> list[str]:
+    """As `list_servers`, but it gives a file that is being written the time to be whole."""
+    deadline = time.monotonic() + _SAVE_SECONDS * any(entry[0] == "@" for entry in entries)
+    while True:
+        try:
+            return list_servers(entries)
+        except UsageError:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(0.1)
+
+
+def check_owner(address: str) -> None:
+    """In a folder such as /tmp, anyone may have put a socket where a learner will look."""
+    if address.startswith("unix:") and os.path.exists(path := Path(address[5:])):  # noqa: PTH110
+        is_public = path.parent.stat().st_mode & stat.S_IWOTH
+        if is_public and {path.lstat().st_uid, path.stat().st_uid} - {0, os.geteuid()}:
+            raise UsageError(
+                f"{path} belongs to another user, in a folder where anyone can write. Give your "
+                "server and your learner another --pipes_basename or address."
+            )
 
 
 def _words_of(name: str) -> Iterable[tuple[str, str]]:

@@ -1,7 +1,6 @@
 """Shows any env that --env takes through the old Gym API, as 2019 learners expect it."""
 
 import secrets
-import threading
 from typing import Any
 
 import numpy as np
@@ -17,17 +16,16 @@ from torchbeast.envs.spaces import flatten_actions, flatten_space
 class AsOldApi:
     """A group of one. On Atari a lost life is an end, and `reset` then plays on."""
 
-    def __init__(
-        self, factory: EnvFactory, env_index: int = 0, is_abandoned: threading.Event | None = None
-    ) -> None:
+    def __init__(self, factory: EnvFactory, members: Members | None = None) -> None:
+        """`members` are for one env, whose index chooses its task."""
+        self._members = members or Members([0], [secrets.randbits(30)])
         is_atari = "NoFrameskip" in factory.name or "ALE/" in factory.name
         hello = wire.Hello(
-            env_indices=[env_index],
-            seeds=[secrets.randbits(30)],
-            tasks=[env_index % len(factory.split())],
+            env_indices=self._members.env_indices,
+            seeds=self._members.seeds,
+            tasks=[self._members.env_indices[0] % len(factory.split())],
             features=[protocol.EPISODIC_LIFE] * is_atari,
         )
-        self._members = Members(hello.env_indices, hello.seeds, is_abandoned or threading.Event())
         try:
             self._group = group = Group(factory, hello, self._members, replaces_envs=False)
             group.first_reply(memoryview(bytearray(group.max_reply_size)))

@@ -1,10 +1,12 @@
 """Turns what the user gave as the env into env objects."""
 
+import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import pickle
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
@@ -12,7 +14,7 @@ from gymnasium.vector import VectorEnv
 from torchbeast.envs import atari
 from torchbeast.envs.atari_screen import DrawnAtari
 from torchbeast.envs.from_old_api import FromOldApi, Mock, has_old_api
-from torchbeast.envs.registry import find_spec
+from torchbeast.envs.registry import PackedRegistry, find_spec, portable
 from torchbeast.envs.tasks import Tasks
 from torchbeast.errors import UsageError
 from torchbeast.importing import (
@@ -42,7 +44,8 @@ class EnvFactory:
     source: OneSource | EnvSpec | Sequence[OneSource | EnvSpec]
     kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     use_vector_env: bool = True
-    atari_threads: int = 0  # For each vector env. ale-py takes 0 for one a core.
+    atari_threads: int = 1  # For each vector env. ale-py's own default ignores the affinity.
+    registry: PackedRegistry | None = None  # Of the process that it came from.
 
     @property
     def name(self) -> str:
@@ -62,9 +65,29 @@ class EnvFactory:
         sources = Tasks.names_in(self.source) if isinstance(self.source, str) else self.source
         return [dataclasses.replace(self, source=source) for source in sources]
 
+    @property
+    def takes_num_envs(self) -> bool:
+        """Whether a vector env of it has the size that `make` asks for."""
+        target = self._resolve()
+        if isinstance(target, EnvSpec):
+            is_named = atari.is_atari(target) or bool(target.vector_entry_point)
+        else:
+            is_named = "num_envs" in signature_of(target).parameters
+        return is_named and self.use_vector_env and "num_envs" not in self.kwargs
+
     def for_other_process(self) -> "EnvFactory":
         """A factory that needs neither this process's registry nor its `__main__`."""
-        return dataclasses.replace(self, source=[task._portable_source() for task in self.split()])
+        sources = [task._portable_source() for task in self.split()]
+        return dataclasses.replace(self, source=sources, registry=PackedRegistry())
+
+    def pack(self) -> "PackedFactory":
+        try:
+            return PackedFactory(self.name, cloudpickle.dumps(self.for_other_process()))
+        except (TypeError, pickle.PicklingError) as error:
+            raise UsageError(
+                f"The env {self.name} cannot be sent to a server process ({error}). "
+                "Create that object inside the factory, or set num_servers=0."
+            ) from None
 
     def _portable_source(self) -> Any:
         source: Any = self.source
@@ -72,14 +95,16 @@ class EnvFactory:
             source = self._resolve()
         elif isinstance(source, str):
             source = gymnasium.registry.get(source, source)
-        if isinstance(source, EnvSpec):
-            entry_points: dict[str, Any] = {
-                key: load_env_creator(path)
-                for key in ("entry_point", "vector_entry_point")
-                if isinstance(path := getattr(source, key), str) and path.startswith("__main__:")
-            }
-            source = dataclasses.replace(source, **entry_points)
-        return source
+        return portable(source) if isinstance(source, EnvSpec) else source
+
+    def import_code(self, tasks: Iterable[int]) -> None:
+        """Runs the modules of these tasks, and builds nothing."""
+        wanted = set(tasks)
+        for target in (it._resolve() for task, it in enumerate(self.split()) if task in wanted):
+            if isinstance(target, EnvSpec) and isinstance(target.entry_point, str):
+                # `make` words what is missing.
+                with contextlib.suppress(ImportError, gymnasium.error.DependencyNotInstalled):
+                    load_env_creator(target.entry_point)
 
     def check(self) -> None:
         """Refuses a name that leads nowhere, without building an env."""
@@ -113,6 +138,8 @@ class EnvFactory:
         return env
 
     def _resolve(self) -> Callable[..., Any] | EnvSpec:
+        if self.registry:
+            self.registry.restore()
         if not isinstance(self.source, str):
             assert not isinstance(self.source, Sequence)
             return self.source
@@ -122,7 +149,7 @@ class EnvFactory:
         if not colon:
             return find_spec(self.source)
         import_module(module, f"--env {self.source}")
-        if name in gymnasium.registry or not name.isidentifier():
+        if name in gymnasium.registry or not all(map(str.isidentifier, name.split("."))):
             return find_spec(name)
         return import_callable(self.source, "--env")
 
@@ -133,15 +160,23 @@ class EnvFactory:
             vector_env = load_env_creator("ale_py.vector_env:AtariVectorEnv")
             defaults = atari.vector_env_arguments(spec) | {"num_threads": self.atari_threads}
             return vector_env(**self._arguments(vector_env, offers, defaults))
-        if spec.vector_entry_point and (self.use_vector_env or not spec.entry_point):
-            make: Any = functools.partial(gymnasium.make_vec, spec, num_envs=offers["num_envs"])
-            entry_point: Any = spec.vector_entry_point
-        else:
-            # A group checks every result itself, so Gymnasium's checker would only cost time.
-            make = functools.partial(gymnasium.make, spec, disable_env_checker=True)
-            entry_point = spec.entry_point
-        creator = entry_point if callable(entry_point) else load_env_creator(entry_point)
-        return make(**self._arguments(creator, offers, spec.kwargs, unchecked=_MAKE_ARGUMENTS))
+        if spec.vector_entry_point and (not spec.entry_point or self._suits_vector_env(spec)):
+            arguments = self._arguments(_creator_of(spec.vector_entry_point), offers, spec.kwargs)
+            return gymnasium.make_vec(spec, **{"num_envs": offers["num_envs"], **arguments})
+        creator = _creator_of(spec.entry_point)
+        arguments = self._arguments(creator, offers, spec.kwargs, unchecked=_MAKE_ARGUMENTS)
+        return _make_with(spec, creator, offers["seed"], arguments)
+
+    def _suits_vector_env(self, spec: EnvSpec) -> bool:
+        """Whether that can be all that the id and the user's arguments ask for."""
+        if not self.use_vector_env or spec.additional_wrappers:
+            return False
+        names = [*spec.kwargs, *self.kwargs, *["max_episode_steps"] * bool(spec.max_episode_steps)]
+        try:
+            signature_of(_creator_of(spec.vector_entry_point)).bind_partial(**dict.fromkeys(names))
+        except TypeError:
+            return False
+        return True
 
     def _arguments(
         self,
@@ -157,3 +192,46 @@ class EnvFactory:
         checked = {k: v for k, v in arguments.items() if k in named or k not in unchecked}
         check_arguments(creator, 0, checked, "--env_kwargs")
         return arguments
+
+
+class PackedFactory(NamedTuple):
+    """For a process that passes it on to workers, and so need not import the env's code."""
+
+    name: str
+    data: bytes
+
+
+class _IsVectorEnv(Exception):
+    """Carries one past `gymnasium.make`, which would refuse it."""
+
+
+def _creator_of(entry_point: Any) -> Callable[..., Any]:
+    return entry_point if callable(entry_point) else load_env_creator(entry_point)
+
+
+def _make_with(
+    spec: EnvSpec, creator: Callable[..., Any], seed: int, arguments: dict[str, Any]
+) -> AnyEnv:
+    """`gymnasium.make`, for any entry point that would work as a factory."""
+
+    def create(**kwargs: Any) -> Any:
+        if isinstance(env := creator(**kwargs), VectorEnv):
+            raise _IsVectorEnv(env)
+        return FromOldApi(env, seed) if has_old_api(env) else env
+
+    if hasattr(creator, "metadata"):
+        create.metadata = creator.metadata  # type: ignore[attr-defined]
+    # A group checks every result itself, so Gymnasium's checker would only cost time.
+    arguments = {"disable_env_checker": True, **arguments}
+    try:
+        env = gymnasium.make(dataclasses.replace(spec, entry_point=create), **arguments)
+    except _IsVectorEnv as found:
+        if spec.additional_wrappers or arguments.get("max_episode_steps", spec.max_episode_steps):
+            raise UsageError(
+                f"--env {spec.id} builds a vector env, which can take neither the id's wrappers "
+                "nor its max_episode_steps. Put those inside it."
+            ) from None
+        return found.args[0]
+    if env.unwrapped.spec:
+        env.unwrapped.spec.entry_point = spec.entry_point
+    return env

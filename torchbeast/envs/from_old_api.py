@@ -20,14 +20,18 @@ def has_old_api(env: Any) -> bool:
         return False
     if isinstance(env, gymnasium.vector.VectorEnv):
         return False
-    return not isinstance(env, gymnasium.Env) or not _takes(env.reset, "seed")
+    return not isinstance(env, gymnasium.Env) or not takes_seed(env)
+
+
+def takes_seed(env: Any) -> bool:
+    return _takes(env.reset, "seed")
 
 
 class FromOldApi(gymnasium.Env[Any, Any]):
     """`reset` may return the observation alone, and `step` three, four or five values."""
 
     def __init__(self, env: Any, seed: int) -> None:
-        self._env = env
+        self.env = env
         self._unused_reset: Any = None
         actions, observations = (
             getattr(env, f"{x}_space", None) for x in ("action", "observation")
@@ -45,21 +49,19 @@ class FromOldApi(gymnasium.Env[Any, Any]):
             self._unused_reset = None
             return result
         offers = {"seed": seed, "options": options}
-        arguments = {
-            k: v for k, v in offers.items() if v is not None and _takes(self._env.reset, k)
-        }
-        if seed is not None and "seed" not in arguments and hasattr(self._env, "seed"):
-            self._env.seed(seed)
-        result = self._env.reset(**arguments)
+        arguments = {k: v for k, v in offers.items() if v is not None and _takes(self.env.reset, k)}
+        if seed is not None and "seed" not in arguments and hasattr(self.env, "seed"):
+            self.env.seed(seed)
+        result = self.env.reset(**arguments)
         # Gym's last versions return the info too.
         if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict):
-            has_space = getattr(self._env, "observation_space", None) is not None
+            has_space = getattr(self.env, "observation_space", None) is not None
             if not result[1] or (has_space and not self._is_pair):
                 return _with_tuples(result[0]), result[1]
         return _with_tuples(result), {}
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        observation, reward, done, *rest = self._env.step(action)
+        observation, reward, done, *rest = self.env.step(action)
         info = rest[-1] if rest and isinstance(rest[-1], dict) else {}
         if len(rest) == 2:
             return _with_tuples(observation), reward, done, rest[0], info
@@ -67,13 +69,13 @@ class FromOldApi(gymnasium.Env[Any, Any]):
         return _with_tuples(observation), reward, bool(done) and not is_cut, is_cut, info
 
     def render(self) -> Any:
-        if not (render := getattr(self._env, "render", None)):
+        if not (render := getattr(self.env, "render", None)):
             return None
         # Before Gym 0.26, the mode was an argument here and not of the constructor.
         return render(mode="rgb_array") if "mode" in signature_of(render).parameters else render()
 
     def close(self) -> None:
-        if close := getattr(self._env, "close", None):
+        if close := getattr(self.env, "close", None):
             close()
 
 

@@ -1,6 +1,5 @@
 """A group: the envs that step together behind one link."""
 
-import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,8 +19,6 @@ from torchbeast.envs.protocol import Array, Block
 from torchbeast.envs.spaces import Leaf
 from torchbeast.envs.steppers import Final
 from torchbeast.errors import EnvError, UsageError
-
-logger = logging.getLogger(__name__)
 
 Failures = dict[int, EnvError]  # By position in the group.
 
@@ -188,8 +185,8 @@ class Group:
         for position, error in failures.items():
             reasons.setdefault(self._members.first_of(position), fault_text(error))
         try:
-            for position, reason in reasons.items():
-                logger.info("Replacing an env: %s", reason)
+            for position in reasons:
+                reason = reasons[position]  # activity.py reads it off the stack.
                 self._members.rebuild(position, self._block, self._infos)
             self._refuse_bad_values()
         except (EnvError, UsageError) as error:

@@ -7,13 +7,15 @@ import gymnasium
 
 from torchbeast.envs.protocol import MAX_OPTIONS_BYTES
 from torchbeast.errors import UsageError
+from torchbeast.saved_values import check_is_json
 
 
 def encode_options(options: Any) -> bytes:
     try:
         if not isinstance(options, dict):
             raise TypeError(f"they are a {type(options).__name__}")
-        data = json.dumps(options, allow_nan=False).encode()
+        check_is_json(options)
+        data = json.dumps(options).encode()
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(f"Env options must be a dict of plain JSON data ({error}).") from None
     if len(data) > MAX_OPTIONS_BYTES:
@@ -34,6 +36,9 @@ class Options:
         except (ValueError, RecursionError):
             raise UsageError("Options must be a JSON object of at most 256 KiB.") from None
         self._data = data
+
+    def __bool__(self) -> bool:
+        return bool(self._data)
 
     def arguments(self) -> dict[str, Any]:
         """For `reset`. Each call makes a new copy, which the env may change."""

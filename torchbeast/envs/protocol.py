@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchbeast.envs.spaces import Leaf
+from torchbeast.errors import UsageError
 
 Array = NDArray[Any]
 
@@ -68,6 +69,14 @@ def _ping_options(keepalive: float | None) -> dict[str, int]:
         "grpc.http2.ping_timeout_ms": PING_TIMEOUT_SECONDS * 1000,
         "grpc.http2.max_pings_without_data": 0,
     }
+
+
+def check_group_size(size: int) -> None:
+    if not 1 <= size <= MAX_ENVS_PER_GROUP:
+        raise UsageError(
+            f"A group has 1 to {MAX_ENVS_PER_GROUP} envs, not {size}. "
+            "Lower --num_actors or add servers."
+        )
 
 
 def padded(size: int) -> int:

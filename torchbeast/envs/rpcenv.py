@@ -1,20 +1,17 @@
 """The messages of the 2019 protocol, and a server's side of one of its streams."""
 
-import logging
+import contextlib
 import math
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from importlib import resources
 from typing import Any
 
-import grpc
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from torchbeast.envs.faults import ENV_EXCEPTIONS
 from torchbeast.errors import EnvError, UsageError
-
-logger = logging.getLogger(__name__)
 
 SERVICE = "rpcenv.RPCEnvServer"
 METHOD = f"/{SERVICE}/StreamingEnv"
@@ -33,8 +30,6 @@ Step: Any = _MESSAGES["rpcenv.Step"]
 
 _DTYPES = {np.dtype(code).num: np.dtype(code) for code in "?bBhHiIlLqQfdFDe"}
 _MAX_RANK = 64  # NumPy's.
-# gRPC refuses a status of over 8 KiB, and escapes each byte to up to three.
-_MAX_STATUS_BYTES = 2000
 
 
 def write_nest(nest: Any, message: Any) -> None:
@@ -77,43 +72,36 @@ def _read_array(array: Any) -> Any:
     return np.frombuffer(data, dtype).reshape(shape).copy()
 
 
-def add_service(server: grpc.Server, handle: Callable[[Any, Any], Iterator[Any]]) -> None:
-    handler = grpc.stream_stream_rpc_method_handler(
-        handle, Action.FromString, Step.SerializeToString
-    )
-    handlers = grpc.method_handlers_generic_handler(SERVICE, {"StreamingEnv": handler})
-    server.add_generic_rpc_handlers([handlers])
-
-
-def serve_env(
-    make_env: Callable[[], Any], actions: Iterator[Any], context: grpc.ServicerContext
-) -> Iterator[Any]:
-    """The env has the old Gym API. Its exception ends this stream alone."""
+def steps_of(make_env: Callable[[], Any], actions: Iterator[Any]) -> Iterator[Any]:
+    """The env has the old Gym API. Its exception becomes an EnvError with the traceback."""
     env = None
     try:
-        env = make_env()
-        yield _step(env.reset(), 0.0, True, 0, 0.0)
+        with _as_env_error():
+            env = make_env()
+            step = _step(env.reset(), 0.0, True, 0, 0.0)
+        yield step
         length, total = 0, 0.0
         for action in actions:
-            observation, reward, done, *_ = env.step(read_nest(action.nest_action))
-            length, total = length + 1, total + float(reward)
-            yield _step(
-                env.reset() if done else observation, float(reward), bool(done), length, total
-            )
+            with _as_env_error():
+                observation, reward, done, *_ = env.step(read_nest(action.nest_action))
+                length, total = length + 1, total + float(reward)
+                observation = env.reset() if done else observation
+                step = _step(observation, float(reward), bool(done), length, total)
+            yield step
             if done:
                 length, total = 0, 0.0
-    except ENV_EXCEPTIONS as error:
-        # An env that talks to its simulator over gRPC raises these too.
-        if isinstance(error, grpc.RpcError) and not context.is_active():
-            return  # The learner has hung up.
-        is_worded = isinstance(error, EnvError | UsageError)
-        text = str(error) if is_worded else traceback.format_exc().rstrip()
-        logger.error("%s", text)
-        ending = text.encode(errors="backslashreplace")[-_MAX_STATUS_BYTES:]
-        context.abort(grpc.StatusCode.INTERNAL, ending.decode(errors="ignore"))
     finally:
         if close := getattr(env, "close", None):
             close()
+
+
+@contextlib.contextmanager
+def _as_env_error() -> Iterator[None]:
+    try:
+        yield
+    except ENV_EXCEPTIONS as error:
+        is_worded = isinstance(error, EnvError | UsageError)
+        raise EnvError(str(error) if is_worded else traceback.format_exc().rstrip()) from None
 
 
 def _step(observation: Any, reward: float, done: bool, length: int, total: float) -> Any:

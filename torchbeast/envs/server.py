@@ -1,10 +1,12 @@
-"""The env server, on grpcio."""
+"""The env server, on grpcio. It passes each stream on to a worker, and runs no env itself."""
 
+import asyncio
 import contextlib
-import functools
 import itertools
 import logging
+import secrets
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -14,44 +16,49 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from torchbeast.envs import batched_env_pb2 as wire
 from torchbeast.envs import batched_env_pb2_grpc as service
-from torchbeast.envs import protocol, rpcenv
+from torchbeast.envs import protocol, rpcenv, workers
 from torchbeast.envs.access import Access, TokenCheck
-from torchbeast.envs.activity import activity_of
-from torchbeast.envs.as_old_api import AsOldApi
-from torchbeast.envs.closing import CLOSE_SECONDS, CloseDeadline
-from torchbeast.envs.factory import EnvFactory
-from torchbeast.envs.listening import listen
-from torchbeast.envs.shared_memory import SharedMemorySlot
-from torchbeast.envs.stream import Replies, serve_group
+from torchbeast.envs.child_process import describe_exit
+from torchbeast.envs.factory import PackedFactory
+from torchbeast.envs.faults import describe_envs
+from torchbeast.envs.listening import add_2019_service, listen
+from torchbeast.envs.worker import STEP
+from torchbeast.envs.workers import ForkServer, Worker
+from torchbeast.errors import EnvError
 
 logger = logging.getLogger(__name__)
 
+LOG_FORMAT = "%(asctime)s %(message)s"
 # How long a draining server waits for each learner's next actions, to answer that it is leaving.
 DRAIN_SECONDS = 5.0
 HELLO_SECONDS = 60.0
+# How long a worker may take to say what it is doing, and its fork server how it died.
+_ANSWER_SECONDS = 1.5
 # So that a server with all its groups still answers questions.
 _SPARE_CALLS = 256
 _SERVICE = wire.DESCRIPTOR.services_by_name["BatchedEnv"].full_name
 
 
+class _Leaving(Exception):
+    """The server, or the whole job, has been told to stop."""
+
+
 class EnvServer(service.BatchedEnvServicer):
-    """Listens from construction until `stop`. Each stream has a thread and a group of its own."""
+    """Listens from construction until `stop`. Each stream has a thread here, and a worker."""
 
     def __init__(
         self,
-        factory: EnvFactory,
+        factory: PackedFactory,
         address: str,
         access: Access | None = None,
         keepalive: float | None = None,
-        slots: dict[int, SharedMemorySlot] | None = None,
     ) -> None:
         access = access or Access()
         self._factory = factory
-        self._free_slots = dict(slots or {})
-        self._slots = list(self._free_slots.values())
         self._draining = threading.Event()
-        self._changed = threading.Condition()  # Guards the next.
-        self._groups: dict[int, str] = {}  # Each hello's id, by thread.
+        self._changed = threading.Condition()  # Guards the next two.
+        self._num_streams = 0
+        self._forks: ForkServer
         calls = protocol.MAX_GROUPS_PER_SERVER + _SPARE_CALLS
         self._threads = ThreadPoolExecutor(calls, "group")
         self._server = grpc.server(
@@ -61,12 +68,13 @@ class EnvServer(service.BatchedEnvServicer):
             options=list(protocol.server_options(keepalive).items()),
         )
         service.add_BatchedEnvServicer_to_server(self, self._server)
-        rpcenv.add_service(self._server, self._serve_2019_learner)
+        add_2019_service(self._server, self._serve_2019_learner)
         self._old_streams = itertools.count()
         self._health = health.HealthServicer()
         self._health.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         self.address = listen(self._server, address, access)
+        self._forks = ForkServer(factory.data)
         self._server.start()
 
     def Describe(self, request: object, context: grpc.ServicerContext) -> wire.Description:
@@ -74,78 +82,127 @@ class EnvServer(service.BatchedEnvServicer):
         return wire.Description(env=self._factory.name)
 
     def Inspect(self, request: wire.InspectRequest, context: object) -> wire.Activity:
-        with self._changed:
-            threads = [thread for thread, name in self._groups.items() if name == request.group]
-        return activity_of(threads[0] if threads and request.group else None)
+        return asyncio.run(self._forks.inspect(request.group, _ANSWER_SECONDS)) or wire.Activity()
 
-    def Group(self, requests: Iterator[wire.Request], context: grpc.ServicerContext) -> Replies:
-        with self._place_for_group(context):
+    def Group(
+        self, requests: Iterator[wire.Request], context: grpc.ServicerContext
+    ) -> Iterator[wire.Reply]:
+        with self._place_for_stream(context):
             hello = _wait_for_hello(requests, context)
-            with self._changed:
-                self._groups[threading.get_ident()] = hello.id
-            context.add_callback((is_abandoned := threading.Event()).set)
-            replies = serve_group(
-                self._factory, hello, requests, self._free_slots, self._draining, is_abandoned
-            )
-            with contextlib.closing(replies):
-                for reply in replies:
-                    if reply.fault.message:
+            messages = (request.SerializeToString() for request in requests)
+            try:
+                # The hello gets a welcome, and then the reset.
+                for answer in self._relay(workers.GROUP, hello, 2, messages, context):
+                    yield (reply := wire.Reply.FromString(answer))
+                    if reply.HasField("fault"):
                         logger.info("A group failed: %s", reply.fault.message)
-                    yield reply
+                        return
+            except _Leaving:
+                yield wire.Reply(fault=wire.Fault(leaving=True))
+            except EnvError as error:
+                logger.info("A group failed: %s", error)
+                yield wire.Reply(fault=wire.Fault(message=str(error)))
 
     def _serve_2019_learner(
         self, actions: Iterator[Any], context: grpc.ServicerContext
     ) -> Iterator[Any]:
-        with self._place_for_group(context):
-            context.add_callback((is_abandoned := threading.Event()).set)
-            make = functools.partial(AsOldApi, self._factory, next(self._old_streams), is_abandoned)
-            until_drain = itertools.takewhile(lambda _: not self._draining.is_set(), actions)
-            yield from rpcenv.serve_env(make, until_drain, context)
+        with self._place_for_stream(context), contextlib.suppress(_Leaving):
+            index, tasks = next(self._old_streams), self._factory.name.count(",") + 1
+            seed = secrets.randbits(30)
+            hello = wire.Hello(env_indices=[index], seeds=[seed], tasks=[index % tasks])
+            messages = (action.SerializeToString() for action in actions)
+            for answer in self._relay(workers.RPCENV, hello, 1, messages, context):
+                if not answer.startswith(STEP):
+                    raise EnvError(answer[1:].decode())
+                yield rpcenv.Step.FromString(answer[1:])
 
-    def stop(self, while_closing: Callable[[], None] = lambda: None) -> bool:
-        """Lets each group finish its step and close. Returns False if one hangs."""
-        deadline = CloseDeadline()
+    def stop(self, while_closing: Callable[[], None] = lambda: None) -> None:
+        """Lets each group finish its step and close."""
         self._health.enter_graceful_shutdown()
-        self._draining.set()
-        for slot in self._slots:
-            slot.drain()
-        self._wait_for_groups(DRAIN_SECONDS)
-        # With no grace, a client that is just hanging up would log the cancellation.
-        stopped = self._server.stop(grace=0.5)
-        while not self._wait_for_groups(1):
-            if deadline.has_passed:
-                logger.warning("An env was still busy after %g s; exiting.", CLOSE_SECONDS)
-                return False
-            while_closing()
-        stopped.wait(CLOSE_SECONDS)
-        self._threads.shutdown(wait=False)
-        return True
-
-    def _wait_for_groups(self, seconds: float) -> bool:
         with self._changed:
-            return self._changed.wait_for(lambda: not self._groups, seconds)
+            self._draining.set()
+            self._changed.wait_for(lambda: not self._num_streams, DRAIN_SECONDS)
+        # With no grace, a client that is just hanging up would log the cancellation.
+        self._server.stop(grace=0.5).wait(DRAIN_SECONDS)
+
+        async def close_workers() -> None:
+            closing = asyncio.create_task(self._forks.close())
+            while not (await asyncio.wait([closing], timeout=1))[0]:
+                while_closing()
+
+        asyncio.run(close_workers())
+        self._threads.shutdown(wait=False)
+
+    def _relay(
+        self,
+        kind: bytes,
+        hello: wire.Hello,
+        first_answers: int,
+        messages: Iterator[bytes],
+        context: grpc.ServicerContext,
+    ) -> Iterator[bytes]:
+        """Yields a new worker's answers: so many to the hello, and one to each later message."""
+        worker = self._start_worker(kind)
+        worker.name = hello.id
+        try:
+            # This ends any wait for the worker.
+            if not context.add_callback(worker.hang_up):
+                return
+            worker.link.sendall(workers.framed(hello.SerializeToString()))
+            for _ in range(first_answers):
+                yield workers.receive_frame(worker.link)
+            for message in messages:
+                if self._draining.is_set():
+                    raise _Leaving
+                worker.link.sendall(workers.framed(message))
+                yield workers.receive_frame(worker.link)
+        except (EOFError, OSError):
+            if context.is_active():
+                raise _cause_of_loss(worker, hello) from None
+        finally:
+            worker.release()
+
+    def _start_worker(self, kind: bytes) -> Worker:
+        with self._changed:
+            if self._draining.is_set():
+                raise _Leaving
+            if self._forks.process.exit_status is not None:
+                asyncio.run(self._forks.close())
+                self._forks = ForkServer(self._factory.data)
+            workers.allow_descriptors(self._num_streams)
+            return self._forks.start_worker(kind)
 
     def _refuse_if_draining(self, context: grpc.ServicerContext) -> None:
         if self._draining.is_set():
             context.abort(grpc.StatusCode.UNAVAILABLE, "it is shutting down")
 
     @contextlib.contextmanager
-    def _place_for_group(self, context: grpc.ServicerContext) -> Iterator[None]:
-        thread = threading.get_ident()
+    def _place_for_stream(self, context: grpc.ServicerContext) -> Iterator[None]:
         with self._changed:
             self._refuse_if_draining(context)
-            if len(self._groups) >= (limit := protocol.MAX_GROUPS_PER_SERVER):
+            if self._num_streams >= (limit := protocol.MAX_GROUPS_PER_SERVER):
                 context.abort(
                     grpc.StatusCode.RESOURCE_EXHAUSTED,
                     f"It has its limit of {limit} streams. Add servers.",
                 )
-            self._groups[thread] = ""
+            self._num_streams += 1
         try:
             yield
         finally:
             with self._changed:
-                del self._groups[thread]
+                self._num_streams -= 1
                 self._changed.notify_all()
+
+
+def _cause_of_loss(worker: Worker, hello: wire.Hello) -> Exception:
+    deadline = time.monotonic() + _ANSWER_SECONDS
+    while worker.exit_status is None and not worker.is_closing and time.monotonic() < deadline:
+        time.sleep(0.005)
+    # One that a signal has told to stop shuts its link at once, even in the midst of a step.
+    if (status := worker.exit_status) is None or worker.is_closing:
+        return _Leaving()
+    envs = describe_envs(hello.env_indices or [0])
+    return EnvError(f"the process of {envs} ended: {describe_exit(status)}")
 
 
 def _wait_for_hello(requests: Iterator[wire.Request], context: grpc.ServicerContext) -> wire.Hello:

@@ -5,9 +5,9 @@ import contextlib
 import logging
 from collections.abc import Callable, Sequence
 
-from torchbeast.envs.child_server import Service, handle_signals
-from torchbeast.envs.server_process import ServerProcess
+from torchbeast.envs.child_server import ServerProcess, Service
 from torchbeast.errors import EnvError, UsageError
+from torchbeast.stopping import handle_signals
 
 logger = logging.getLogger(__name__)
 

@@ -15,14 +15,11 @@ _HEADER = struct.Struct("<QQ")  # The size of the actions or the reply, and wher
 _STEPS, _FAULT, _REFUSAL, _LEFT = b"\0", b"\1", b"\2", b"\3"
 
 
-class SharedMemorySlot:
-    """A memory file and a wake-up socket, inherited from the learner, for one group."""
+class SharedMemory:
+    """A memory file and a wake-up socket, which the learner gave for one group."""
 
-    def __init__(self, memory: int, wake_ups: int) -> None:
-        self._memory = memory
-        self._socket = socket.socket(fileno=wake_ups)
-        # If an env's subprocess held the socket, the learner would not see this process die.
-        self._socket.set_inheritable(False)
+    def __init__(self, memory: int, wake_ups: socket.socket) -> None:
+        self._memory, self._socket = memory, wake_ups
 
     def map(self, group: Group) -> memoryview:
         """Sizes the memory for `group`, and returns the part that holds its replies."""
@@ -41,9 +38,9 @@ class SharedMemorySlot:
         return self._region[self._reply_start :]
 
     def serve(self, group: Group, first_reply: memoryview) -> None:
-        """Steps `group` until it fails, until `drain`, or until the learner hangs up or dies."""
+        """Steps `group` until it fails, or until either side shuts the socket down."""
         request = self._region[_HEADER.size : self._reply_start]
-        with self._socket, contextlib.suppress(ConnectionError):
+        with contextlib.suppress(ConnectionError):
             self._announce(_STEPS, len(first_reply))
             try:
                 while self._socket.recv(1):
@@ -55,10 +52,6 @@ class SharedMemorySlot:
                 text = fault_text(error).encode()
                 self._region[self._reply_start : self._reply_start + len(text)] = text
                 self._announce(_REFUSAL if isinstance(error, UsageError) else _FAULT, len(text))
-
-    def drain(self) -> None:
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RD)
 
     def _announce(self, kind: bytes, size: int) -> None:
         _HEADER.pack_into(self._region, 0, size, self._reply_start)

@@ -45,6 +45,34 @@ def flatten_space(space: AnySpace, name: str) -> tuple[list[Leaf], optree.PyTree
     return leaves, structure
 
 
+def holdable_part(space: AnySpace) -> tuple[AnySpace, list[str]]:
+    """An observation space without the leaves that have no fixed size, and their names.
+
+    Keys become text. In a Tuple an empty one keeps the place of a leaf that is left out.
+    """
+    left_out = []
+
+    def prune(part: AnySpace, name: str, depth: int) -> AnySpace | None:
+        if isinstance(part, _FIXED_SIZE) or depth > MAX_DEPTH:
+            return part
+        if isinstance(part, spaces.Dict):
+            if len(set(map(str, part))) < len(part):
+                raise UsageError(f"The env's {name} has two keys that read alike. Rename one.")
+            items = ((str(k), prune(it, f"{name}[{k!r}]", depth + 1)) for k, it in part.items())
+            return spaces.Dict([(key, it) for key, it in items if it is not None])
+        if isinstance(part, spaces.Tuple):
+            parts = (prune(it, f"{name}[{at}]", depth + 1) for at, it in enumerate(part))
+            return spaces.Tuple(spaces.Tuple(()) if it is None else it for it in parts)
+        left_out.append(f"{name}, a {type(part).__name__} space")
+        return None
+
+    pruned = prune(space, "observation", 0)
+    # With nothing left, `flatten_space` says what is wrong with the whole.
+    if pruned is None or (left_out and not optree.tree_leaves(_as_nest(pruned, "observation", 0))):
+        flatten_space(space, "observation")
+    return space if pruned is None else pruned, left_out
+
+
 def flatten_actions(space: AnySpace) -> tuple[list[Leaf], optree.PyTreeSpec]:
     """As an agent gives them: choices are int64 and counted from 0, and all else is float32."""
     leaves, structure = flatten_space(space, "action")

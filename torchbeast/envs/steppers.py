@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import gymnasium
@@ -14,7 +14,7 @@ from torchbeast import _env_loop
 from torchbeast.envs.actions import ActionFormat
 from torchbeast.envs.faults import ENV_EXCEPTIONS, env_raised
 from torchbeast.envs.infos import Info, InfoFormat, info_of_one
-from torchbeast.envs.observations import ObservationFormat
+from torchbeast.envs.observations import ObservationFormat, as_scalar
 from torchbeast.envs.options import Options, WithOptions
 from torchbeast.envs.protocol import Array, Block
 from torchbeast.errors import EnvError, UsageError
@@ -75,7 +75,8 @@ class SingleEnvs:
         infos: list[Info] = []
         for position, (env, seed) in enumerate(zip(self._envs, seeds, strict=True)):
             try:
-                observation, info = env.reset(seed=seed, **self._options.arguments())
+                result = env.reset(seed=seed, **self._options.arguments())
+                observation, info = _as_result(result, 2, "reset")
                 self._observations.write(observation, arrays, position)
                 infos.append({key: copy.copy(info[key]) for key in keys if key in info})
             except ENV_EXCEPTIONS as error:
@@ -93,12 +94,14 @@ class SingleEnvs:
                 infos.write(info, info_arrays, at)
 
         def reset(at: int) -> None:
-            observation, info = self._envs[at].reset(**self._options.arguments())
-            write_seen(at, observation, info)
+            result = self._envs[at].reset(**self._options.arguments())
+            write_seen(at, *_as_result(result, 2, "reset"))
 
         def write(at: int, result: Any) -> None:
-            observation, reward[at], is_terminated, is_truncated, info = result
-            terminated[at], truncated[at] = bool(is_terminated), bool(is_truncated)
+            observation, paid, is_terminated, is_truncated, info = _as_result(result, 5, "step")
+            reward[at] = as_scalar("reward", paid)
+            terminated[at] = bool(as_scalar("terminated", is_terminated))
+            truncated[at] = bool(as_scalar("truncated", is_truncated))
             write_seen(at, observation, info)
 
         def fail(at: int, error: BaseException) -> None:
@@ -144,6 +147,21 @@ class SingleEnvs:
         pass
 
 
+def _as_result(result: Any, count: int, method: str) -> Sequence[Any]:
+    """It ends with the `info`, for which None will do."""
+    if isinstance(result, tuple | list) and len(result) == count:
+        if isinstance(result[-1], Mapping):
+            return result
+        if result[-1] is None:
+            return *result[:-1], {}
+    parts = (
+        "observation, info" if count == 2 else "observation, reward, terminated, truncated, info"
+    )
+    raise ValueError(
+        f"{method} must return ({parts}), with a dict as the info, not {result!r:.200}"
+    )
+
+
 def _unwrap_time_limit(env: Any) -> tuple[gymnasium.Env[Any, Any], float]:
     """Takes off what `gymnasium.make` puts outermost, whose work a group does for all at once."""
     limit = math.inf
@@ -168,12 +186,18 @@ class NativeVectorEnv:
         self._observations = observations
         self._actions = actions
         self._options = options
-        self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._own_mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._owes_reset = False
         is_async = isinstance(env.unwrapped, AsyncVectorEnv)
-        self._hides_resets = is_async and self._mode is AutoresetMode.NEXT_STEP
+        self._hides_resets = is_async and self._own_mode is AutoresetMode.NEXT_STEP
         if isinstance(inner := env.unwrapped, SyncVectorEnv):
             inner.envs = [WithOptions(each, options) for each in inner.envs]
+
+    @property
+    def _is_reset_by_us(self) -> bool:
+        """An AsyncVectorEnv's own resets would have no options."""
+        is_deaf = isinstance(self._env, AsyncVectorEnv) and bool(self._options)
+        return is_deaf or self._own_mode is AutoresetMode.DISABLED
 
     def reset(
         self, seeds: Sequence[int], arrays: Sequence[Array], keys: Sequence[str]
@@ -195,7 +219,7 @@ class NativeVectorEnv:
                 self._reset_all(block, infos)
                 return {}, {}
             finals = self._step(actions, block, infos)
-            if finals and self._mode is AutoresetMode.DISABLED:
+            if finals and self._is_reset_by_us:
                 method = "reset"
                 self._reset_some(list(finals), block, infos)
             return finals, {}
@@ -212,7 +236,7 @@ class NativeVectorEnv:
 
     def note_new_options(self) -> None:
         # Any other resets its envs out of our reach, so this is its one chance to hear.
-        self._owes_reset = self._mode is not AutoresetMode.DISABLED and not isinstance(
+        self._owes_reset = self._own_mode is not AutoresetMode.DISABLED and not isinstance(
             self._env.unwrapped, SyncVectorEnv
         )
 
@@ -233,7 +257,7 @@ class NativeVectorEnv:
             array[:] = np.asarray(values).reshape(array.shape)
         self._observations.write_batch(observations, arrays)
         infos.write_batch(info, info_arrays)
-        if self._mode is AutoresetMode.NEXT_STEP:
+        if self._own_mode is AutoresetMode.NEXT_STEP and not self._is_reset_by_us:
             if "final_obs" in info:
                 raise UsageError(
                     'The env resets on the same step, but metadata["autoreset_mode"] does '
@@ -241,7 +265,7 @@ class NativeVectorEnv:
                 )
             return {}
         ended = np.flatnonzero(np.logical_or(terminated, truncated, out=first)).tolist()
-        if self._mode is AutoresetMode.SAME_STEP:
+        if self._own_mode is AutoresetMode.SAME_STEP:
             # ale-py has no final_info: its `info` is that of the end.
             last = info.get("final_info", info)
             return {

@@ -1,8 +1,6 @@
 """The server's side of one group's stream, whatever carries it."""
 
-import threading
-from collections.abc import Generator, Iterator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator
 
 from torchbeast.envs import batched_env_pb2 as wire
 from torchbeast.envs import protocol
@@ -11,7 +9,7 @@ from torchbeast.envs.faults import fault_text
 from torchbeast.envs.frame_stacks import FramePacker
 from torchbeast.envs.group import Group
 from torchbeast.envs.members import Members
-from torchbeast.envs.shared_memory import SharedMemorySlot
+from torchbeast.envs.shared_memory import SharedMemory
 from torchbeast.envs.spaces import space_to_wire
 from torchbeast.errors import EnvError, UsageError
 
@@ -19,39 +17,35 @@ Replies = Generator[wire.Reply, None, None]
 
 
 def serve_group(
-    factory: EnvFactory,
+    load_factory: Callable[[], EnvFactory],
     hello: wire.Hello,
     requests: Iterator[wire.Request],
-    slots: dict[int, SharedMemorySlot],
-    draining: threading.Event,
-    is_abandoned: threading.Event,
+    members: Members,
+    memory: SharedMemory | None = None,
 ) -> Replies:
-    """Answers the `requests` after `hello` until they end, the group fails or the server drains."""
-    # The last reply goes out before the envs close, which may take long.
-    with closing(Members(hello.env_indices, hello.seeds, is_abandoned)) as members:
-        try:
-            _check_hello(hello)
-            slot = _take_slot(hello, slots)
-            group = Group(factory, hello, members)
-            first_reply = group.first_reply(slot.map(group) if slot else _private_buffer(group))
-            yield _welcome(group, hello)
-            if slot:
-                slot.serve(group, first_reply)
-            else:
-                yield from _steps(group, requests, draining)
-        except (UsageError, EnvError) as error:
-            is_usage = isinstance(error, UsageError)
-            yield wire.Reply(fault=wire.Fault(message=fault_text(error), usage=is_usage))
+    """Answers the `requests` after `hello` until they end or the group fails.
+
+    The caller closes `members`, which may take long, once it has sent the last reply.
+    """
+    try:
+        _check_hello(hello)
+        group = Group(load_factory(), hello, members)
+        first_reply = group.first_reply(memory.map(group) if memory else _private_buffer(group))
+        yield _welcome(group, hello, members)
+        if memory:
+            memory.serve(group, first_reply)
+        else:
+            yield from _steps(group, requests)
+    except (UsageError, EnvError) as error:
+        is_usage = isinstance(error, UsageError)
+        yield wire.Reply(fault=wire.Fault(message=fault_text(error), usage=is_usage))
 
 
-def _steps(group: Group, requests: Iterator[wire.Request], draining: threading.Event) -> Replies:
+def _steps(group: Group, requests: Iterator[wire.Request]) -> Replies:
     packer = FramePacker(group.writer, group.sent_leaves, group.stack_axes)
     last_steps = packer.pack if group.stack_axes else lambda: bytes(group.writer.reply)
     yield wire.Reply(steps=last_steps())
     for request in requests:
-        if draining.is_set():
-            yield wire.Reply(fault=wire.Fault(leaving=True))
-            return
         if not request.HasField("actions"):
             raise UsageError("After its hello, a stream takes only actions.")
         group.step(request.actions)
@@ -64,27 +58,15 @@ def _check_hello(hello: wire.Hello) -> None:
             f"A stream must open with a hello that gives a protocol version; "
             f"this server speaks version {protocol.VERSION}."
         )
-    if not 1 <= len(hello.env_indices) <= protocol.MAX_ENVS_PER_GROUP:
-        raise UsageError(
-            f"A group has 1 to {protocol.MAX_ENVS_PER_GROUP} envs, not {len(hello.env_indices)}. "
-            "Lower --num_actors or add servers."
-        )
+    protocol.check_group_size(len(hello.env_indices))
     if len(hello.seeds) != len(hello.env_indices):
         raise UsageError("A hello must give one seed for each env.")
     if len(hello.tasks) not in (0, len(hello.env_indices)):
         raise UsageError("A hello must give a task for each env, or for none.")
     if len(hello.info_keys) > protocol.MAX_INFO_KEYS:
         raise UsageError(f"--info_keys takes at most {protocol.MAX_INFO_KEYS} keys.")
-    if hello.HasField("shared_memory_slot") and protocol.FRAME_STACKS in hello.features:
-        raise UsageError("Shared memory carries whole frame stacks.")
-
-
-def _take_slot(hello: wire.Hello, slots: dict[int, SharedMemorySlot]) -> SharedMemorySlot | None:
-    if not hello.HasField("shared_memory_slot"):
-        return None
-    if slot := slots.pop(hello.shared_memory_slot, None):
-        return slot
-    raise UsageError("Only the learner that started a server can share memory with it.")
+    if hello.HasField("shared_memory_slot"):
+        raise UsageError("Only the learner that started a server can share memory with it.")
 
 
 def _private_buffer(group: Group) -> memoryview:
@@ -100,7 +82,7 @@ def _private_buffer(group: Group) -> memoryview:
     return memoryview(bytearray(group.max_reply_size))
 
 
-def _welcome(group: Group, hello: wire.Hello) -> wire.Reply:
+def _welcome(group: Group, hello: wire.Hello, members: Members) -> wire.Reply:
     features = {
         protocol.EPISODIC_LIFE: group.has_lives,
         protocol.FRAME_STACKS: group.stack_axes,
@@ -113,5 +95,7 @@ def _welcome(group: Group, hello: wire.Hello) -> wire.Reply:
         features=[name for name, is_used in features.items() if is_used],
         info_shapes=[wire.Shape(sizes=shape) for _, shape in group.info_shapes],
         frame_stacks=[wire.FrameStack(leaf=at, axis=axis) for at, axis in group.stack_axes.items()],
+        notes=members.notes,
+        vector_size=members.vector_size,
     )
     return wire.Reply(welcome=welcome)

@@ -23,7 +23,7 @@ class Tasks(NamedTuple):
         return names
 
     @staticmethod
-    def of_run(env: str, env_ids: range) -> "Tasks":
+    def of_run(env: str, env_ids: range, vector_size: int = 1) -> "Tasks":
         names, seen = [], collections.Counter[str]()
         for name in Tasks.names_in(env):
             seen[name] += 1
@@ -31,6 +31,8 @@ class Tasks(NamedTuple):
         each, rest = divmod(len(env_ids), len(names))
         if not each:
             raise UsageError(f"--num_actors must be at least {len(names)}, one for each task.")
+        if vector_size > 1:
+            return Tasks(names, env_ids.start, vector_size)
         lengths = range(1, 1 if rest else each // _TURNS + 1)
         return Tasks(names, env_ids.start, max((n for n in lengths if each % n == 0), default=1))
 

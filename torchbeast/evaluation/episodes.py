@@ -1,9 +1,8 @@
 """Plays equally many episodes in each env, so that short ones are not favoured."""
 
 import contextlib
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,11 +14,9 @@ from torchbeast.acting.offers import Offer
 from torchbeast.acting.schedules import TurnTakingActor
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.data import Rollout
-from torchbeast.agents.distributions import Policy
 from torchbeast.config import Config
 from torchbeast.envs.factory import EnvFactory
 from torchbeast.envs.tasks import Tasks
-from torchbeast.errors import UsageError
 from torchbeast.journal import News
 from torchbeast.learners.share import Share
 
@@ -29,6 +26,7 @@ class Episode(NamedTuple):
     total_reward: float
     length: int
     is_cut: bool
+    fault: str | None = None  # If that is what cut it.
 
 
 class Exam(NamedTuple):
@@ -39,6 +37,7 @@ class Exam(NamedTuple):
     episodes_each: int
     cores: int
     device: torch.device
+    vector_size: int  # Each group gets a multiple of this many envs.
 
 
 # Apart from those of training, which count the resumes in this place.
@@ -54,8 +53,10 @@ def play(
     # With one step a rollout, an episode's end and its cut cannot change places.
     config = exam.config.model_copy(
         update={"unroll_length": 1, "episodic_life": False, "deterministic": False}
+        # Training's servers listen there.
+        | {"pipes_basename": None, "shard": False}
     )
-    share = Share(exam.env_ids, size, 2 * size, exam.cores, exam.tasks)
+    share = Share(exam.env_ids, size, 2 * size, exam.cores, exam.tasks, 0, exam.vector_size)
     sheet = _Sheet(exam.env_ids, exam.episodes_each, config.eval_max_episode_steps)
     # Not every env can be reset in mid-episode. When only those that were cut remain, all restart.
     for start in range(exam.episodes_each if size else 0):
@@ -66,11 +67,6 @@ def play(
                 if hear(fleet.journal.take()):
                     return None
             agent = make_agent(fleet.offer())
-            if config.eval_greedy:
-                # On the instance, it also serves an `act` of the agent's own. A hook would miss
-                # one that calls `self.forward`.
-                parts.callback(setattr, agent, "forward", agent.forward)
-                agent.forward = functools.partial(greedily, agent.forward)  # type: ignore[method-assign]
             in_lockstep = config.model_copy(update={"deterministic": True})
             actor = TurnTakingActor(agent, fleet, in_lockstep, share, Devices(exam.device))
             parts.callback(actor.close)
@@ -92,14 +88,16 @@ def _fill(
         if not (taken := actor.next_rollout(0, lambda: hear(fleet.journal.take()))):
             return False
         sheet.add(*taken)
-    return True
+        if sheet.has_unexplained_losses:
+            sheet.explain_losses(fleet.last_fault())
+    return not hear(fleet.journal.take())
 
 
 class _Sheet:
     def __init__(self, env_ids: range, episodes_each: int, max_steps: int) -> None:
         self.episodes: list[Episode] = []
         self._left = dict.fromkeys(env_ids, episodes_each)
-        self._max_steps = max_steps
+        self._max_steps, self.has_unexplained_losses = max_steps, False
 
     @property
     def is_full(self) -> bool:
@@ -122,7 +120,8 @@ class _Sheet:
             if not is_valid:
                 # Playing a lost episode again would favour those that do not reach the fault.
                 if env in self._so_far and (is_first or self._so_far[env][1]):
-                    self._note(Episode(env, *self._so_far[env], is_cut=True))
+                    self._note(Episode(env, *self._so_far[env], is_cut=True, fault=""))
+                    self.has_unexplained_losses = True
                 self._so_far.pop(env, None)
                 if self._left[env]:
                     self._so_far[env] = 0.0, 0
@@ -132,31 +131,16 @@ class _Sheet:
                 if column in ended or length == self._max_steps:
                     self._note(Episode(env, ended.get(column, total), length, column not in ended))
 
+    def explain_losses(self, fault: str) -> None:
+        self.has_unexplained_losses = False
+        self.episodes = [
+            episode._replace(fault=fault or "its server left") if episode.fault == "" else episode
+            for episode in self.episodes
+        ]
+
     def _note(self, episode: Episode) -> None:
         self.episodes.append(episode)
         self._left[env := episode.env_id] -= 1
         self._so_far[env] = 0.0, 0
         if episode.is_cut or not self._left[env]:
             del self._so_far[env]
-
-
-class _Greedy:
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
-
-    def sample(self) -> Any:
-        try:
-            return self._policy.mode
-        except (AttributeError, NotImplementedError) as error:
-            raise UsageError(
-                f"A greedy action is the policy's `mode`, which {type(self._policy).__name__} "
-                f"lacks ({error!r}). Add one, or evaluate with sampled actions."
-            ) from error
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._policy, name)
-
-
-def greedily(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    output, state = forward(*arguments, **options)
-    return output._replace(policy=_Greedy(output.policy)), state

@@ -9,15 +9,17 @@ import torch
 
 from torchbeast.acting.actor import Actor
 from torchbeast.acting.fleet import Fleet
+from torchbeast.acting.probes import set_greedy
 from torchbeast.collective.group import Group, gather_json
 from torchbeast.collective.shares import share_of
 from torchbeast.config import Config
 from torchbeast.envs.factory import EnvFactory
 from torchbeast.envs.tasks import Tasks
-from torchbeast.errors import EnvError, UsageError
+from torchbeast.errors import EnvError
 from torchbeast.evaluation.episodes import Episode, Exam, play
 from torchbeast.evaluation.scores import count_envs, summarise
 from torchbeast.journal import News
+from torchbeast.learning.compute import forked_rng
 
 _ROLL_CALL_SECONDS = 1.0
 
@@ -38,13 +40,14 @@ class Examiner:
         """`actor` and `fleet` are those of training."""
         self._actor, self._learners = actor, learners
         self._fleet, self._journal = fleet, fleet.journal
-        count, episodes_each = count_envs(config)
+        size = max(gather_json(learners, fleet.vector_size))
+        count, episodes_each = count_envs(config, size)
         # Simulators take ports by index, so these come after those of training.
-        first, own = config.num_actors, share_of(count, learners.rank, learners.size)
-        self._tasks = Tasks.of_run(config.env, range(first, first + count))
+        first, own = config.num_actors, share_of(count // size, learners.rank, learners.size)
+        self._tasks = Tasks.of_run(config.env, range(first, first + count), size)
         config = config.model_copy(update={"env_options": config.eval_env_options})
-        env_ids = range(first + own.start, first + own.stop)
-        self._exam = Exam(config, factory, self._tasks, env_ids, episodes_each, cores, device)
+        env_ids = range(first + own.start * size, first + own.stop * size)
+        self._exam = Exam(config, factory, self._tasks, env_ids, episodes_each, cores, device, size)
 
     def __call__(self, should_stop: Callable[[], bool]) -> dict[str, float] | None:
         """All learners call it together, and get the same columns.
@@ -55,19 +58,26 @@ class Examiner:
         try:
             episodes = self._play(lambda: should_stop() or roll.has_anyone_quit())
             states = roll.wait_for_all("stopped" if episodes is None else "done")
-        except (EnvError, UsageError) as error:
-            self._journal.say(logging.WARNING, f"Evaluation failed; training goes on. {error}")
+        except EnvError as error:
+            self._warn_of(error)
             states = roll.wait_for_all("failed")
         if "failed" in states:
             return {}
         if "stopped" in states:
             return None
         parts = gather_json(self._learners, episodes)
-        score = summarise([Episode(*episode) for part in parts for episode in part], self._tasks)
+        try:
+            score = summarise([Episode(*each) for part in parts for each in part], self._tasks)
+        except EnvError as error:
+            self._warn_of(error)
+            return {}
         columns = _columns(score, "")
         for name, figures in score.get("tasks", {}).items():
             columns |= _columns(figures, f"/{name}")
         return columns
+
+    def _warn_of(self, error: EnvError) -> None:
+        self._journal.say(logging.WARNING, f"Evaluation failed. {error}")
 
     def _play(self, should_stop: Callable[[], bool]) -> list[Episode] | None:
         def hear(news: News) -> bool:
@@ -76,11 +86,13 @@ class Examiner:
             return should_stop()
 
         agent, exam = self._actor.copy_agent(), self._exam
+        if exam.config.eval_greedy:
+            set_greedy(agent)
         # The envs of a server that is down would never play.
         if exam.config.env_servers and (live := self._fleet.live_servers()):
             exam = exam._replace(config=exam.config.model_copy(update={"env_servers": tuple(live)}))
         # Otherwise acting is drawing from the same stream meanwhile, and must not be set back.
-        with torch.random.fork_rng(_gpus(exam.device), exam.config.deterministic):
+        with forked_rng(exam.device, exam.config.deterministic):
             return play(exam, lambda _: agent, hear)
 
 
@@ -108,12 +120,8 @@ class _RollCall:
         return states
 
 
-def _gpus(device: torch.device) -> list[torch.device]:
-    return [device] * (device.type == "cuda")
-
-
 def _columns(figures: dict[str, Any], suffix: str) -> dict[str, float]:
-    names = ("mean_return", "episodes", "cut_episodes", "mean_length")
+    names = ("mean_return", "episodes", "cut_episodes", "lost_episodes", "mean_length")
     values = {name: figures[name] for name in names}
     values |= zip(("ci95_low", "ci95_high"), figures["ci95"] or (), strict=False)
     return {f"eval/{name}{suffix}": value for name, value in values.items()}

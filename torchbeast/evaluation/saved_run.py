@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from torchbeast import presets
-from torchbeast.acting.dialing import ask_env_names
+from torchbeast.acting.dialing import ask_env_names, choose_env
 from torchbeast.acting.offers import Offer
+from torchbeast.acting.probes import make_greedy
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.building import build_agent
 from torchbeast.collective.backends import choose_device
@@ -27,26 +28,35 @@ from torchbeast.evaluation.scores import count_envs, summarise
 from torchbeast.journal import News
 from torchbeast.learners.quotas import count_cores
 from torchbeast.learning import compute
+from torchbeast.runs import trust
 from torchbeast.runs.checkpoints import load_checkpoint, restore_weights
 from torchbeast.runs.directory import find_checkpoint
+from torchbeast.saved_values import to_saved
 
 
 def score_run(run: str, command: EvalCommand, renders: bool = False) -> dict[str, Any]:
-    path = find_checkpoint(run, Config().savedir)
+    path = find_checkpoint(run, command.savedir)
     saved = load_checkpoint(path)
-    config = settings_for(saved, command, is_drawn=renders)
+    config = settings_for(path, saved, command, is_drawn=renders)
     if renders:
         shown = config.env_kwargs | {"render_mode": "human"}
         config = config.model_copy(update={"env_kwargs": shown})
     device = choose_device("cpu" if config.disable_cuda else None, "auto", None)
-    count, episodes_each = count_envs(config)
+    size = (
+        1
+        if config.env != saved["flags"].get("env")
+        else saved.get("spaces", {}).get("vector_size", 1)
+    )
+    count, episodes_each = count_envs(config, size)
     factory = EnvFactory(config.env, config.env_kwargs, config.vector_env == "auto")
-    tasks = Tasks.of_run(config.env, range(count))
-    exam = Exam(config, factory, tasks, range(count), episodes_each, count_cores(), device)
+    tasks = Tasks.of_run(config.env, range(count), size)
+    exam = Exam(config, factory, tasks, range(count), episodes_each, count_cores(), device, size)
 
     def make_agent(offer: Offer) -> Agent:
         agent = build_agent(None, offer.observation_space, offer.action_space, config).to(device)
         restore_weights(agent, saved, path, config)
+        if config.eval_greedy:
+            make_greedy(agent, offer, device)
         return agent
 
     def hear(news: News) -> bool:
@@ -66,12 +76,14 @@ def describe_exam(path: Path, saved: Mapping[str, Any], config: Config) -> dict[
         "checkpoint": str(path),
         "step": saved["counters"]["steps"],
         "env": config.env,
-        "env_options": config.env_options,
+        "env_options": to_saved(config.env_options),
         "greedy": config.eval_greedy,
     }
 
 
-def settings_for(saved: Mapping[str, Any], command: EvalCommand, is_drawn: bool) -> Config:
+def settings_for(
+    path: Path, saved: Mapping[str, Any], command: EvalCommand, is_drawn: bool
+) -> Config:
     """The command's on top of the checkpoint's. Says where the envs differ from training's."""
     flags = saved["flags"]
     own = {"episodes", "greedy", "max_episode_steps", "num_actors"}
@@ -88,11 +100,17 @@ def settings_for(saved: Mapping[str, Any], command: EvalCommand, is_drawn: bool)
         alone = {"env_servers": (), "num_servers": 1, "eval_num_actors": 1, "vector_env": "off"}
         config = config.model_copy(update=alone)
     check_importable("agent", config.agent or "", "--agent module:name")
+    presets.require_secrets(config, ("env_kwargs", "agent_kwargs", "env_options"))
+    in_use = config.model_dump() | ({"env": None} if config.env_servers else {})
+    trust.check_saved(in_use, given, path)
     if config.env_servers:
         config = _on_servers(config, command)
     else:
         _check_local_env(config, had_servers=bool(flags.get("env_servers")))
-    if saved["env_options"] not in ({}, config.env_options) and "env_options" not in given:
+    if (
+        saved["env_options"] not in ({}, to_saved(config.env_options))
+        and "env_options" not in given
+    ):
         _tell(
             "The envs do not get the options that the run last trained with. For those, give "
             f"--env_options {shlex.quote(json.dumps(saved['env_options']))}"
@@ -118,12 +136,9 @@ def _on_servers(config: Config, command: EvalCommand) -> Config:
     answers = ask_env_names(config)
     for silent in (at for at in list_servers(config.env_servers) if at not in answers):
         _tell(f"The server at {silent} does not answer, so it plays no episode.")
-    address, served = next(iter(answers.items()))
-    # A 2019 server does not say what it serves, so the user may.
-    if served == rpcenv.ENV_NAME:
-        served = command.env or served
-    if command.env not in (None, served):
-        _tell(f"{address} serves {served}, not {command.env}. The score is on what it serves.")
+    served = choose_env(answers, config.env, bool(command.env))
+    for other in [at for at, name in answers.items() if name not in (served, rpcenv.ENV_NAME)]:
+        _tell(f"The server at {other} serves {answers.pop(other)}, so it plays no episode.")
     return config.model_copy(update={"env": served, "env_servers": tuple(answers)})
 
 

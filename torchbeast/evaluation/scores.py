@@ -9,13 +9,18 @@ import numpy as np
 
 from torchbeast.config import Config
 from torchbeast.envs.tasks import Tasks
+from torchbeast.errors import EnvError
 from torchbeast.evaluation.episodes import Episode
+from torchbeast.journal import last_line
 
 _MAX_DEFAULT_ENVS = 32
 
 
-def count_envs(config: Config) -> tuple[int, int]:
-    """The number of envs, and of episodes in each. Their product is at least --eval_episodes."""
+def count_envs(config: Config, vector_size: int = 1) -> tuple[int, int]:
+    """The number of envs, and of episodes in each. Their product is at least --eval_episodes.
+
+    Each task gets whole vector envs of `vector_size`.
+    """
     num_tasks = len(Tasks.names_in(config.env))
     of_each_task = math.ceil(config.eval_episodes / num_tasks)
     if config.eval_num_actors:
@@ -27,17 +32,28 @@ def count_envs(config: Config) -> tuple[int, int]:
         # The exact number of episodes is not worth more than half the envs.
         if 2 * envs_of_each < most:
             envs_of_each = math.ceil(of_each_task / math.ceil(of_each_task / most))
+    envs_of_each += -envs_of_each % vector_size
     return envs_of_each * num_tasks, math.ceil(of_each_task / envs_of_each)
 
 
 def summarise(episodes: Sequence[Episode], tasks: Tasks) -> dict[str, Any]:
-    """As JSON data. The pooled figures, and `tasks` with the same for each if there are several."""
+    """As JSON data. The pooled figures, and `tasks` with the same for each if there are several.
+
+    Raises EnvError if faults have cut most of the episodes.
+    """
+    faults = [episode.fault for episode in episodes if episode.fault]
+    if 2 * len(faults) > len(episodes):
+        raise EnvError(
+            f"{len(faults)} of {len(episodes)} episodes were lost to faults, so there is no "
+            f"score. The last time, {faults[-1]}"
+        )
     episodes = sorted(episodes, key=lambda episode: episode.env_id)
     by_task = {
         name: [e for e in episodes if tasks.of(e.env_id) == task]
         for task, name in enumerate(tasks.names)
     }
     pooled = _figures(episodes, list(by_task.values()))
+    pooled["last_fault"] = last_line(faults[-1]) if faults else None
     if len(by_task) == 1:
         return pooled
     return pooled | {"tasks": {name: _figures(own, [own]) for name, own in by_task.items()}}
@@ -54,6 +70,7 @@ def _figures(episodes: Sequence[Episode], by_task: Sequence[Sequence[Episode]]) 
         "ci95": interval,
         "episodes": len(episodes),
         "cut_episodes": sum(episode.is_cut for episode in episodes),
+        "lost_episodes": sum(bool(episode.fault) for episode in episodes),
         "mean_length": statistics.fmean(episode.length for episode in episodes),
         "returns": returns,
         "lengths": [episode.length for episode in episodes],

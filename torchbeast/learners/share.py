@@ -18,6 +18,7 @@ class Share(NamedTuple):
     cores: int
     tasks: Tasks
     local_rank: int = 0
+    vector_size: int = 1  # Each group gets a multiple of this many envs.
 
 
 def share_at(place: Place, config: Config) -> Share:

@@ -82,6 +82,11 @@ def seed(run_seed: int | None, resumes: int, rank: int | None = None) -> None:
     torch.manual_seed(int(sequence.generate_state(1)[0]))
 
 
+def forked_rng(device: torch.device, is_on: bool = True) -> contextlib.AbstractContextManager[None]:
+    """After it, the generators of the CPU and of `device` are as they were before."""
+    return torch.random.fork_rng([device] * (device.type == "cuda"), is_on)
+
+
 def keep_freed_memory() -> None:
     """Stops glibc from unmapping each update's tensors, only to fault them in again for the next.
 

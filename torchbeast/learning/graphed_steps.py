@@ -76,6 +76,11 @@ class GraphedSteps:
         assert readings.unread is not None
         return readings._replace(unread=readings.unread.clone())
 
+    def forget_graphs(self) -> None:
+        """They hold the settings of their capture."""
+        self._graphs.clear()
+        self._eager_steps.clear()
+
     def _capture(self, rollout: "Rollout") -> _Graph:
         inputs = optree.tree_map(torch.empty_like, rollout)
         with (

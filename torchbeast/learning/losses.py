@@ -74,7 +74,8 @@ def errors_of(
     """V-trace's targets, advantages and weights, each [T, B], for the policy of `log_prob`."""
     if reward is None:
         # The recipe normalises unasked, and cannot know of a loop that calls this outside `update`.
-        if config.normalize_returns and (config.preset != "recipe" or diagnostics.is_collecting()):
+        is_asked_for = "normalize_returns" in config.model_fields_set
+        if config.normalize_returns and (is_asked_for or diagnostics.is_collecting()):
             raise UsageError(
                 "--normalize_returns is on, so give the loss reward=self.reward(rollout)."
             )

@@ -70,6 +70,7 @@ class RMSprop(Undecorated, optim.RMSprop):
     """While `found_inf` is a tensor, a step changes nothing if that is 1, and never reads it."""
 
     _plain_step = inspect.unwrap(optim.RMSprop.step)
+    _FIRST_SQUARE = 0.0
 
     @property
     def heeds_found_inf(self) -> bool:
@@ -97,9 +98,7 @@ class RMSprop(Undecorated, optim.RMSprop):
         torch._foreach_sub_(changes, averages)
         torch._foreach_mul_(changes, share * (1 - group["alpha"]))
         torch._foreach_add_(averages, changes)
-        roots = torch._foreach_sqrt(averages)
-        torch._foreach_add_(roots, group["eps"])
-        moves = list(torch._foreach_div(gradients, roots))
+        moves = list(torch._foreach_div(gradients, self._roots(averages, group["eps"])))
         if group["momentum"]:
             buffers = [state["momentum_buffer"] for state in states]
             torch._foreach_mul_(buffers, 1 - share * (1 - group["momentum"]))
@@ -107,11 +106,43 @@ class RMSprop(Undecorated, optim.RMSprop):
             moves = buffers
         torch._foreach_sub_(weights, torch._foreach_mul(moves, share * group["lr"]))
 
+    @staticmethod
+    def _roots(averages: list[Tensor], eps: float) -> list[Tensor]:
+        roots = list(torch._foreach_sqrt(averages))
+        torch._foreach_add_(roots, eps)
+        return roots
+
     def _state_of(self, weight: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
         state = self.state[weight]
         if not state:
             state["step"] = torch.zeros((), device=weight.device)
             for name in ["square_avg"] + ["momentum_buffer"] * bool(group["momentum"]):
                 state[name] = torch.zeros_like(weight)
+            state["square_avg"] += self._FIRST_SQUARE
         state["step"] = state["step"].to(weight.device)  # A resume leaves it on the host.
         return state
+
+
+class TfRMSprop(RMSprop):
+    """TensorFlow's, as in IMPALA: epsilon is under the root, and the mean square starts at 1."""
+
+    _FIRST_SQUARE = 1.0
+
+    def _plain_step(self, closure: Any = None) -> Any:
+        loss = closure and torch.enable_grad()(closure)()
+        for group in self.param_groups:
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
+                state, gradient, alpha = self._state_of(weight, group), weight.grad, group["alpha"]
+                state["step"] += 1
+                state["square_avg"].mul_(alpha).addcmul_(gradient, gradient, value=1 - alpha)
+                move = gradient / self._roots([state["square_avg"]], group["eps"])[0]
+                if group["momentum"]:
+                    move = state["momentum_buffer"].mul_(group["momentum"]).add_(move)
+                weight.sub_(move, alpha=group["lr"])
+        return loss
+
+    @staticmethod
+    def _roots(averages: list[Tensor], eps: float) -> list[Tensor]:
+        roots = list(torch._foreach_add(averages, eps))
+        torch._foreach_sqrt_(roots)
+        return roots

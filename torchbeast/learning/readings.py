@@ -20,7 +20,8 @@ class Readings(NamedTuple):
 @torch.no_grad()
 def readings_of(outcome: Outcome) -> Readings:
     metrics = {"total_loss": outcome.loss, **outcome.extra, "grad_norm": outcome.grad_norm}
-    far = [value.reshape(()).double() for value in metrics.values() if _is_far(value)]
+    metrics = {name: _as_scalar(value) for name, value in metrics.items()}
+    far = [value.double() for value in metrics.values() if _is_far(value)]
     values = {name: None if _is_far(value) else float(value) for name, value in metrics.items()}
     may_have_stepped = outcome.is_attempted and math.isfinite(values["grad_norm"] or 0)
     return Readings(values, torch.stack(far) if far else None, may_have_stepped)
@@ -42,6 +43,10 @@ def _fetch(parts: list[Tensor]) -> list[float]:
     if joined.is_cuda:
         sleep_until_done(joined.device)
     return joined.tolist()
+
+
+def _as_scalar(value: Any) -> Any:
+    return value.double().mean() if isinstance(value, Tensor) and value.dim() else value
 
 
 def _is_far(value: Any) -> bool:

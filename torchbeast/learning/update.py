@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -20,6 +20,7 @@ from torchbeast.learning.losses import errors_of, log_prob_of
 from torchbeast.learning.minibatches import minibatches
 from torchbeast.learning.ppo import AdvantageSize, Anchor
 from torchbeast.learning.readings import Readings, read, readings_of
+from torchbeast.learning.schedule import LearningRates, rate_factor
 
 if TYPE_CHECKING:
     from torchbeast.agents.agent import Agent
@@ -32,7 +33,7 @@ class Progress(Tally, Protocol):
 
 
 class Updater:
-    """Owns an agent's optimiser, its sync, and its schedule, which falls linearly to zero."""
+    """Owns an agent's optimiser, its sync, and its learning rate."""
 
     def __init__(
         self,
@@ -43,7 +44,7 @@ class Updater:
         progress: Progress,
     ) -> None:
         self.agent = agent
-        self._config, self._max_grad_norm = config, config.grad_norm_clipping
+        self._config, self._progress = config, progress
         self._is_alone = channel.size == 1
         self.metric_names: set[str] = set()  # Of all that the loss has returned.
         self.advantage_size = None
@@ -51,9 +52,18 @@ class Updater:
             self.advantage_size = AdvantageSize(next(agent.parameters()).device)
         self.strategy = _make_strategy(agent, config, channel, hosts, progress)
         self._optimizer = self.strategy.optimizer
-        self._factor = lambda _updates: max(0.0, 1.0 - progress.share_done())
-        self._scheduler = torch.optim.lr_scheduler.LambdaLR(self._optimizer, self._factor)
-        self._graphed_step: Callable[[Rollout], Readings] | None = None
+        self._rates, self._num_steps = LearningRates(self._optimizer), 0
+        self._follow_schedule()
+        self._graphed_step: GraphedSteps | None = None
+
+    def configure(self, config: Config, has_new_rate: bool) -> None:
+        """Takes the settings that a user's loop has changed."""
+        self._config = config
+        if has_new_rate:
+            self._rates.restart_from(config.learning_rate)
+        self._follow_schedule()
+        if self._graphed_step:
+            self._graphed_step.forget_graphs()
 
     @contextlib.contextmanager
     def with_graphs(self, device: torch.device, pause_acting: Pause) -> Iterator[None]:
@@ -82,16 +92,17 @@ class Updater:
     def update(self, rollout: "Rollout") -> list[tuple[dict[str, float], bool]]:
         """For each minibatch: this learner's metrics, and whether its step changed the weights."""
         rates, steps, config = [], [], self._config
+        self._follow_schedule()
         if self.advantage_size:
             rollout = rollout._replace(anchor=self._anchor(rollout, self.advantage_size))
         for part in minibatches(rollout, config.epochs, config.minibatches, self._is_alone):
-            rates.append(self._optimizer.param_groups[0]["lr"])
             steps.append(self._step(part))
-            if steps[-1].may_have_stepped:
-                self._scheduler.step()
+            rates.append(self._rates.take_rate_in_use())
+            self._num_steps += steps[-1].may_have_stepped
+        self._follow_schedule()
         return [
             (
-                values | {"learning_rate": float(rate)},
+                values | {"learning_rate": rate},
                 step.may_have_stepped and math.isfinite(values["grad_norm"]),
             )
             for values, rate, step in zip(read(steps), rates, steps, strict=True)
@@ -102,7 +113,7 @@ class Updater:
         return {
             "model_state_dict": self.agent.state_dict(),
             "optimizer_state_dict": self.strategy.optimizer_state(),
-            "scheduler_state_dict": self._scheduler.state_dict(),
+            "scheduler_state_dict": self._rates.state_dict(self._num_steps),
         } | ({"advantage_sums": self.advantage_size.sums} if self.advantage_size else {})
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
@@ -115,10 +126,10 @@ class Updater:
             for state in (self._optimizer.state.get(p, {}) for p in group["params"]):
                 if group.get("momentum") and "square_avg" in state:
                     state.setdefault("momentum_buffer", torch.zeros_like(state["square_avg"]))
-        # A new scheduler takes one step, which also sets the rate for the restored progress.
-        self._scheduler = torch.optim.lr_scheduler.LambdaLR(
-            self._optimizer, self._factor, saved["scheduler_state_dict"]["last_epoch"] - 1
-        )
+        self._num_steps = saved["scheduler_state_dict"]["last_epoch"]
+
+    def _follow_schedule(self) -> None:
+        self._rates.scale(rate_factor(self._config, self._progress.share_done()))
 
     @torch.no_grad()
     def _anchor(self, rollout: "Rollout", size: AdvantageSize) -> Anchor:
@@ -127,20 +138,20 @@ class Updater:
             log_prob, reward = log_prob_of(output, rollout), self.agent.reward(rollout)
             _, advantage, _ = errors_of(log_prob, output, rollout, self._config, reward)
         size.add(advantage, rollout.valid)
-        share_left = torch.full_like(log_prob, self._factor(0))
+        share_left = torch.full_like(log_prob, max(0.0, 1.0 - self._progress.share_done()))
         return Anchor(log_prob, size.value.expand_as(log_prob), share_left)
 
     def _step(self, rollout: "Rollout") -> Readings:
         if self._graphed_step is None:
             compute_loss = functools.partial(self._loss, rollout)
-            return readings_of(self.strategy.step(compute_loss, self._max_grad_norm))
+            return readings_of(self.strategy.step(compute_loss, self._config.grad_norm_clipping))
         readings = self._graphed_step(rollout)
         self.strategy.sync()
         return readings
 
     def _step_here(self, rollout: "Rollout") -> Readings:
         compute_loss = functools.partial(self._loss, rollout)
-        return readings_of(self.strategy.step_here(compute_loss, self._max_grad_norm))
+        return readings_of(self.strategy.step_here(compute_loss, self._config.grad_norm_clipping))
 
     def _loss(self, rollout: "Rollout") -> tuple[torch.Tensor, Mapping[str, Any]]:
         with _as_learning(), diagnostics.collecting() as figures:

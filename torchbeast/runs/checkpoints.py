@@ -16,7 +16,7 @@ from torchbeast.collective.group import Group
 from torchbeast.config import Config
 from torchbeast.errors import UsageError
 from torchbeast.runs import of_2019
-from torchbeast.runs.files import check_format_version, replace_atomically
+from torchbeast.runs.files import check_format_version, replace_atomically, with_later_settings
 
 FORMAT_VERSION = 1
 
@@ -72,7 +72,11 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
 def _load(source: Path | io.BytesIO) -> Any:
     with torch.serialization.safe_globals(of_2019.allowed_globals()):
         contents = torch.load(source, map_location="cpu", weights_only=True)
-    return of_2019.upgrade_checkpoint(contents) if of_2019.is_checkpoint(contents) else contents
+    if of_2019.is_checkpoint(contents):
+        contents = of_2019.upgrade_checkpoint(contents)
+    if isinstance(contents, dict) and "flags" in contents:
+        contents["flags"] = with_later_settings(contents["flags"])
+    return contents
 
 
 def restore_weights(agent: nn.Module, saved: Mapping[str, Any], path: Path, config: Config) -> None:
@@ -81,7 +85,8 @@ def restore_weights(agent: nn.Module, saved: Mapping[str, Any], path: Path, conf
     except RuntimeError as error:
         names = ("env", "env_kwargs", "agent", "agent_kwargs", "num_actions")
         before = Config().model_dump() | saved["flags"]
-        changed = [f"--{name}" for name in names if getattr(config, name) != before[name]]
+        now = config.model_dump(mode="json")
+        changed = [f"--{name}" for name in names if now[name] != before[name]]
         raise UsageError(
             f"{path} does not fit this agent. Use the run's own {' and '.join(changed) or 'code'}, "
             f"or start a new run with --init_from. {' '.join(str(error).split())}"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from torchbeast.config import OLD_SAVEDIR, Config
-from torchbeast.errors import UsageError
+from torchbeast.errors import UsageError, did_you_mean
 from torchbeast.runs.lease import Lease
 from torchbeast.runs.metadata import read_metadata
 
@@ -16,6 +16,7 @@ CHECKPOINT = "model.tar"
 BEST = "best.tar"
 RECENT = "checkpoints"
 METADATA = "meta.json"
+DIVERGED = "diverged.tar"
 MESSAGES = "out.log"
 
 
@@ -82,6 +83,20 @@ def resumed_metadata(savedir: str, xpid: str | None, names_env: bool) -> dict[st
     if (folder / METADATA).exists():
         return read_metadata(folder / METADATA)
     return {"args": settings_of(str(folder), savedir)}
+
+
+def refuse_mistyped_xpid(savedir: str, xpid: str, is_alone: bool) -> None:
+    """For a name with no run and no env. 2019 scripts start the default env so, with more flags."""
+    default = Config().env
+    others = []
+    for metadata in expand(savedir).glob(f"*/{METADATA}"):
+        with contextlib.suppress(UsageError):
+            if is_alone or read_metadata(metadata)["args"].get("env", default) != default:
+                others.append(metadata.parent.name)
+    if (hint := did_you_mean(xpid, others)) or is_alone:
+        raise UsageError(
+            f"There is no run {xpid} in {savedir} to resume.{hint} To start one, give --env."
+        )
 
 
 class RunDirectory:

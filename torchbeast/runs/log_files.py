@@ -2,26 +2,39 @@
 
 import csv
 import io
+import math
+import re
+import shutil
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from torchbeast.errors import UsageError
+from torchbeast.runs.files import replace_atomically, save_error
+from torchbeast.runs.log_table import as_number, read_fields, read_table
+
 ROLLED_BACK = "logs.rolled_back.csv"
 _MAX_UNWRITTEN_BYTES = 2**26
+_FIRST_COLUMNS = ["_tick", "_time", "step"]
+_ROW_START = re.compile(rb"(\d+),[\d.]*,(\d+)[,\r\n]")
+_DECIMAL_COMMA = re.compile(r"(?i)[-+]?\d+,\d+(e[-+]?\d+)?")
 
 
 class LogFiles:
-    """Appends rows."""
+    """Appends rows. The first line of logs.csv names every column."""
 
     def __init__(self, directory: Path, step: int | None) -> None:
-        """Goes on from `step`, if given, which must be the first column after `_time`."""
+        """Goes on from `step`. With None it is as in 2019: all rows and the first line stay."""
         self._logs = directory / "logs.csv"
         self._fields = directory / "fields.csv"
         self._unwritten = {self._fields: bytearray(), self._logs: bytearray()}
-        self.columns = self._read_columns()
-        self._tick = self._roll_back_to(step)
         self.error: OSError | None = None  # Why they are unwritten.
+        self.columns = read_fields(self._fields)
+        self._tick = self._num_named = 0
+        self._renews_header = step is not None
+        if self._logs.exists() and self._logs.stat().st_size:
+            self._take_over(step)
 
     def write(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the row as it was written."""
@@ -30,63 +43,129 @@ class LogFiles:
         if new_columns := [name for name in row if name not in self.columns]:
             self.columns += new_columns
             self._unwritten[self._fields] += _csv_line(self.columns)
-        header = b"# " + _csv_line(self.columns, "\n") if self._tick == 0 else b""
         if len(self._unwritten[self._logs]) < _MAX_UNWRITTEN_BYTES:
-            cells = (row.get(name, "") for name in self.columns)
-            self._unwritten[self._logs] += header + _csv_line(cells)
+            self._unwritten[self._logs] += _csv_line(row.get(name, "") for name in self.columns)
         self._tick += 1
-        self._flush()
+        self.error = None
+        try:
+            self._flush()
+        except OSError as error:
+            self.error = error
         return row
 
     def _flush(self) -> None:
-        self.error = None
+        if self._num_named < len(self.columns) and (self._renews_header or not self._num_named):
+            with replace_atomically(self._logs) as new:
+                new.write(_header(self.columns))
+                if self._num_named:
+                    with self._logs.open("rb") as old:
+                        old.readline()
+                        shutil.copyfileobj(old, new)
+            self._num_named = len(self.columns)
         for path, data in self._unwritten.items():
-            try:
-                _append(path, data)
-            except OSError as error:
-                self.error = OSError(error.errno, error.strerror, str(path))
-                return
+            _append(path, data)
             data.clear()
 
-    def _read_columns(self) -> list[str]:
-        if columns := max(_read_rows(self._fields), key=len, default=[]):
-            return columns
-        # A 2019 run that was killed left fields.csv empty.
-        header = next(_read_rows(self._logs), [""])
-        if header[:1] != ["# _tick"]:
-            return []
-        self._unwritten[self._fields] += _csv_line(columns := ["_tick", *header[1:]])
-        return columns
+    def _take_over(self, step: int | None) -> None:
+        if step == 0:
+            # No checkpoint stands behind any of it, so it need not even be a log.
+            self._set_aside(self._logs.read_bytes(), 0)
+            return
+        if step is None:
+            self._go_on_after_any_rows()
+        elif not self._roll_back_to(step):
+            self._rewrite_as_ours()
+            self._roll_back_to(step)
+        # A 2019 run that was killed left fields.csv empty, and a spreadsheet may have saved it.
+        lines = self._fields.read_bytes().splitlines() if self._fields.exists() else []
+        if lines[-1:] != [_csv_line(self.columns, "")]:
+            with replace_atomically(self._fields) as file:
+                file.write(_csv_line(self.columns))
 
-    def _roll_back_to(self, step: int | None) -> int:
-        """Moves aside what a killed run logged after its checkpoint. Returns the next tick."""
-        if not self._logs.exists():
-            return 0
-        tick = kept_bytes = 0
+    def _go_on_after_any_rows(self) -> None:
+        """A cell may hold line breaks, so nothing is cut. Half a row is only ended."""
         with self._logs.open("r+b") as file:
+            line = file.readline()
+            if not self.columns:
+                self._read_header(line)
+            self._num_named = len(self.columns)
             for line in file:
-                cells = line.split(b",", 3)
-                if len(cells) > 1 and cells[0].isdigit():
-                    has_step = step is not None and len(cells) == 4 and cells[2].isdigit()
-                    if (has_step and int(cells[2]) > (step or 0)) or not line.endswith(b"\n"):
-                        break
-                    tick, kept_bytes = int(cells[0]) + 1, file.tell()
-            if step is None:
-                # A cell may hold line breaks, so nothing is cut. Half a row is only ended.
-                if file.tell() and not line.endswith(b"\n"):
-                    file.write(b"\r\n")
-                return tick
-            file.seek(kept_bytes)
-            if (rest := file.read()).strip():
-                _append(self._logs.with_name(ROLLED_BACK), rest.rstrip() + b"\r\n")
+                if found := re.match(rb"(\d+),", line):
+                    self._tick = int(found[1]) + 1
+            file.write(b"" if line.endswith(b"\n") else b"\r\n")
+
+    def _roll_back_to(self, step: int) -> bool:
+        """Moves aside what a killed run logged after its checkpoint.
+
+        Returns False, having changed nothing, if the file is not as we write it.
+        """
+        tick, kept_bytes = 0, None
+        with self._logs.open("rb") as file:
+            if not self._read_header(file.readline()) or self.columns[:3] != _FIRST_COLUMNS:
+                return False
+            position, last_tick = file.tell(), -1
+            for line in file:
+                found = _ROW_START.match(line)
+                # A kill may leave half of the last row.
+                is_half = not line.endswith(b"\n") and (not found or int(found[2]) > step)
+                if not is_half and not (found and line[-1:] == b"\n" and int(found[1]) > last_tick):
+                    return False
+                if kept_bytes is None and (not found or int(found[2]) > step):
+                    tick, kept_bytes = last_tick + 1, position
+                position, last_tick = position + len(line), int(found[1]) if found else last_tick
+            self._tick = last_tick + 1 if kept_bytes is None else tick
+            if kept_bytes is not None:
+                file.seek(kept_bytes)
+                self._set_aside(file.read(), kept_bytes)
+        return True
+
+    def _read_header(self, line: bytes) -> bool:
+        names = next(csv.reader([line.decode(errors="replace").removeprefix("# ")]), [])
+        if self.columns[: len(names)] != names:
+            self.columns = names
+        self._num_named = len(names)
+        is_tidy = all(name and name == name.strip() for name in names)
+        return is_tidy and line.rstrip(b"\r\n") == _header(names).rstrip(b"\n")
+
+    def _rewrite_as_ours(self) -> None:
+        names, separator, rows = read_table(self._logs)
+        if "step" not in names:
+            raise UsageError(f"{self._logs} has no column step. Restore it from a copy.")
+        self.columns = list(dict.fromkeys([*_FIRST_COLUMNS, *filter(None, names)]))
+        found = []
+        for line, cells in rows:
+            row = {name: cell.strip() for name, cell in zip(names, cells, strict=False)}
+            step, tick, seconds = (
+                as_number(row.get(name, ""), name, line, separator, self._logs)
+                for name in ("step", "_tick", "_time")
+            )
+            if any(map(str.strip, cells[len(names) :])) or (any(row.values()) and not step >= 0):
+                raise UsageError(
+                    f"{self._logs}, line {line}, is no row of a log: it lacks a step, or has "
+                    "more cells than there are columns. Delete it, or restore the file from a copy."
+                )
+            if step >= 0:
+                row = {name: _with_decimal_point(cell) for name, cell in row.items()}
+                row |= {"step": f"{step:.0f}", "_time": "" if math.isnan(seconds) else str(seconds)}
+                found.append((step if math.isnan(tick) else tick, row))
+        with replace_atomically(self._logs) as file:
+            file.write(_header(self.columns))
+            # A spreadsheet may have sorted them.
+            for tick, (_, row) in enumerate(sorted(found, key=lambda pair: pair[0])):
+                file.write(_csv_line([tick, *(row.get(name, "") for name in self.columns[1:])]))
+
+    def _set_aside(self, rows: bytes, kept_bytes: int) -> None:
+        _append(self._logs.with_name(ROLLED_BACK), rows.rstrip() + b"\r\n")
+        with self._logs.open("r+b") as file:
             file.truncate(kept_bytes)
-        return tick
 
 
-def _read_rows(path: Path) -> Iterator[list[str]]:
-    if path.exists():
-        with path.open(newline="", encoding="utf-8-sig") as file:
-            yield from csv.reader(file)
+def _with_decimal_point(cell: str) -> str:
+    return cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell
+
+
+def _header(columns: Iterable[str]) -> bytes:
+    return b"# " + _csv_line(columns, "\n")
 
 
 def _csv_line(cells: Iterable[Any], ending: str = "\r\n") -> bytes:
@@ -99,11 +178,14 @@ def _append(path: Path, data: bytes | bytearray) -> None:
     """All of `data` or none: a full disk must not leave half a row."""
     if not data:
         return
-    with path.open("ab", buffering=0) as file:
-        start, written = file.tell(), 0
-        try:
-            while written < len(data):
-                written += file.write(data[written:])
-        except OSError:
-            file.truncate(start)
-            raise
+    try:
+        with path.open("ab", buffering=0) as file:
+            start, written = file.tell(), 0
+            try:
+                while written < len(data):
+                    written += file.write(data[written:])
+            except OSError:
+                file.truncate(start)
+                raise
+    except OSError as error:
+        raise save_error(path, error) from None

@@ -10,7 +10,8 @@ from typing import Any
 from torchbeast.config import Config
 from torchbeast.errors import UsageError
 from torchbeast.runs import of_2019
-from torchbeast.runs.files import check_format_version, replace_atomically
+from torchbeast.runs.changes import Changes
+from torchbeast.runs.files import check_format_version, replace_atomically, with_later_settings
 
 FORMAT_VERSION = 1
 
@@ -27,28 +28,37 @@ def read_metadata(path: Path) -> dict[str, Any]:
             f"{path} cannot be read ({error}). Repair it, or start a new run with another --xpid."
         ) from None
     if of_2019.is_metadata(metadata):
-        return of_2019.upgrade_metadata(metadata)
-    check_format_version(path, metadata, FORMAT_VERSION)
-    return metadata
+        metadata = of_2019.upgrade_metadata(metadata)
+    else:
+        check_format_version(path, metadata, FORMAT_VERSION)
+    return metadata | {"args": with_later_settings(metadata.get("args", {}))}
 
 
 def write_metadata(path: Path, metadata: dict[str, Any]) -> None:
+    # Not `sort_keys`: an env may depend on the order of a dict among its arguments.
+    ordered = dict(sorted((metadata | {"args": dict(sorted(metadata["args"].items()))}).items()))
     with replace_atomically(path) as file:
-        file.write(json.dumps(metadata, indent=4, sort_keys=True).encode())
+        file.write(json.dumps(ordered, indent=4).encode())
 
 
-def starting_metadata(config: Config, earlier: dict[str, Any]) -> dict[str, Any]:
-    """For a run that starts now. `earlier` is the metadata of the run that it resumes, or {}."""
-    start = describe_start()
-    if config.env_options != earlier.get("args", {}).get("env_options"):
-        start["env_options"] = config.env_options
+def starting_metadata(
+    config: Config, earlier: dict[str, Any], step: int, changes: Changes
+) -> dict[str, Any]:
+    """For a run that starts at `step`. `earlier` is the metadata of the run that it resumes."""
+    start, settings = describe_start(), config.model_dump(mode="json")
+    if settings["env_options"] != earlier.get("args", {}).get("env_options"):
+        start["env_options"] = settings["env_options"]
+    # An older checkpoint may have been put back since.
+    history = [it | {"step": min(step, it["step"])} for it in earlier.get("changes", ())]
+    history += [{"step": step, "date": start["date_start"], "settings": changes}] * bool(changes)
     return (
         earlier
         | start
         | {
             "format_version": FORMAT_VERSION,
             "xpid": config.xpid,
-            "args": config.model_dump(mode="json"),
+            "args": settings,
+            "changes": history if step else [],
             "resumes": count_resumes(earlier),
             "date_start": earlier.get("date_start", start["date_start"]),
         }

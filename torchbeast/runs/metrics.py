@@ -8,6 +8,8 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, SupportsFloat
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from torchbeast._core import RolloutSummary
@@ -22,7 +24,7 @@ from torchbeast.runs.task_scores import TaskScores
 MAX_LISTED_RETURNS = 4096
 
 # Summed over the learners when a row is made.
-_TALLIES = ("dropped_columns", "env_faults", "server_faults")
+_TALLIES = ("dropped_columns", "env_faults", "server_faults", "lost_episodes")
 _COUNTERS = ("steps", "rollouts", "episodes", "updates", "skipped_updates", *_TALLIES)
 # The 2019 columns that come from the loss, kept in their place even if an agent has none.
 _LOSS_COLUMNS = ("total_loss", "pg_loss", "baseline_loss", "entropy_loss")
@@ -44,7 +46,9 @@ class _Report:
     dropped_columns: int = 0
     env_faults: int = 0
     server_faults: int = 0
-    servers_up: int = 0
+    lost_episodes: int = 0
+    last_fault: str = ""
+    servers_up: list[str] = dataclasses.field(default_factory=list)
     timed_seconds: float = 0.0
     learning_seconds: float = 0.0
     inference_seconds: float = 0.0
@@ -59,8 +63,10 @@ class Metrics:
     def __init__(self, tasks: Tasks) -> None:
         self.steps = self.unsettled_steps = self.rollouts = self.episodes = 0
         self.updates = self.skipped_updates = self.dropped_columns = 0
-        self.env_faults = self.server_faults = 0
-        self._recent_returns: deque[float] = deque(maxlen=100)
+        self.env_faults = self.server_faults = self.lost_episodes = 0
+        self.last_fault = ""
+        self.recent_returns: deque[float] = deque(maxlen=100)
+        self.seen_info_keys: set[str] = set()
         self._tasks, self._by_task = tasks, TaskScores(tasks.names)
         self._report, self._reported_at = _Report(), time.monotonic()
         self._reserved = {"_tick", "_time", *self._row([self._report], [])} - set(_LOSS_COLUMNS)
@@ -78,6 +84,7 @@ class Metrics:
         if len(self._tasks.names) > 1:
             env_ids = env_id.tolist()
             report.tasks.append([self._tasks.of(env_ids[at]) for at in summary.episode_columns])
+        report.lost_episodes += summary.lost_episodes
         report.length_sum += summary.episode_length_sum
         report.lag_sum += self.rollouts - summary.mean_version
         report.max_lag = max(report.max_lag, self.rollouts - summary.oldest_version)
@@ -95,6 +102,8 @@ class Metrics:
         self._report.env_faults += news.env_faults
         self._report.server_faults += news.server_faults
         self._report.servers_up = news.servers_up
+        if news.env_faults or news.server_faults:
+            self._report.last_fault = news.last_fault
 
     def settle_steps(self, of_all_learners: int) -> None:
         self.steps += of_all_learners
@@ -105,6 +114,14 @@ class Metrics:
             raise UsageError(f"The log has its own column {min(taken)}. Name yours otherwise.")
         for name, value in values.items():
             self.add_sum(name, float(value), 1)
+
+    def add_info(self, info: Mapping[str, Tensor], keys: Sequence[str]) -> None:
+        """`info` is a rollout's. Its row 0 was counted as the last row of an earlier one."""
+        for key in keys:
+            if count := int(info[f"_{key}"][1:].sum()):
+                self.seen_info_keys.add(key)
+            if info[key].dim() == 2:
+                self.add_sum(f"info/{key}", float(info[key][1:].double().sum()), count)
 
     def drop_values(self, name: str) -> None:
         """Those since the last row."""
@@ -130,24 +147,26 @@ class Metrics:
         returns = _in_turn([report.returns for report in reports])
         tasks = _in_turn([report.tasks for report in reports])
         self.episodes += len(returns)
+        self.last_fault = next(filter(None, (r.last_fault for r in reports)), self.last_fault)
         for name in _TALLIES:
             setattr(self, name, getattr(self, name) + sum(getattr(r, name) for r in reports))
-        self._recent_returns += returns
+        self.recent_returns += returns
         return self._row(reports, returns) | self._by_task.add(tasks, returns)
 
     def state_dict(self) -> dict[str, Any]:
         counters = {name: getattr(self, name) for name in _COUNTERS}
         return counters | {
-            "recent_returns": list(self._recent_returns),
+            "recent_returns": list(self.recent_returns),
             "recent_returns_by_task": self._by_task.state_dict(),
         }
 
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+    def load_state_dict(self, saved: Mapping[str, Any], has_same_task: bool) -> None:
         # A 2019 checkpoint has only some of these.
         for name in _COUNTERS:
             setattr(self, name, saved.get(name, 0))
-        self._recent_returns.extend(saved.get("recent_returns", ()))
-        self._by_task.load_state_dict(saved.get("recent_returns_by_task", {}))
+        if has_same_task:
+            self.recent_returns.extend(saved.get("recent_returns", ()))
+            self._by_task.load_state_dict(saved.get("recent_returns_by_task", {}))
 
     def _row(self, reports: Sequence[_Report], returns: list[float]) -> dict[str, Any]:
         def total(name: str) -> Any:
@@ -162,7 +181,7 @@ class Metrics:
             "learner_queue_size": total("queued_columns"),
             "episodes": len(returns),
             "mean_episode_length": _ratio(total("length_sum"), len(returns)),
-            "mean_return_100": _ratio(sum(self._recent_returns), len(self._recent_returns)),
+            "mean_return_100": _ratio(sum(self.recent_returns), len(self.recent_returns)),
             "total_episodes": self.episodes,
             # Under --sync_every, each learner skips on its own.
             "updates": reports[0].updates,
@@ -171,11 +190,25 @@ class Metrics:
             "mean_policy_lag": _ratio(total("lag_sum"), sum(len(r.returns) for r in reports)),
             "max_policy_lag": max(report.max_lag for report in reports),
             **{name: getattr(self, name) for name in _TALLIES},
-            "servers_up": total("servers_up"),
+            "servers_up": len({name for report in reports for name in report.servers_up}),
             LEARNING_COLUMN: _ratio(total("learning_seconds"), total("timed_seconds")),
             INFERENCE_COLUMN: _ratio(total("inference_seconds"), total("timed_seconds")),
             **_merge_values(reports),
         }
+
+
+def as_numbers(name: str, value: Any) -> NDArray[np.float64]:
+    """A flat copy of what a user logs: a number, a list, an array or a tensor."""
+    try:
+        if isinstance(value, Tensor):
+            value = value.detach().double().cpu().numpy()
+        elif isinstance(value, list | tuple):
+            value = np.concatenate([[], *(as_numbers(name, part) for part in value)])
+        elif not isinstance(value, np.ndarray):
+            value = float(value)
+        return np.array(value, np.float64).ravel()
+    except (TypeError, ValueError):
+        raise UsageError(f"The log takes numbers, but {name} is {value!r:.60}.") from None
 
 
 def _in_turn(by_learner: Sequence[list[list[Any]]]) -> list[Any]:

@@ -17,14 +17,21 @@ from rich.text import Text
 from torchbeast.journal import LOG_FORMAT
 from torchbeast.runs.bottleneck import ADVICE, Bottleneck
 from torchbeast.runs.symptoms import Symptom
+from torchbeast.saved_values import HIDDEN
 
 _LINE_SECONDS = 5.0
 _BAR_SECONDS = 0.5
+# A shorter one would turn up by chance.
+_SHORTEST_SECRET = 4
 _FORMAT = logging.Formatter(LOG_FORMAT)
 
 
 class Progress:
-    def __init__(self, messages: Path, step: int, total_steps: int, status_line: str) -> None:
+    def __init__(
+        self, messages: Path, step: int, total_steps: int, status_line: str, secrets: Sequence[str]
+    ) -> None:
+        """`secrets` are kept out of the messages, where an env's error may have put them."""
+        self._secrets = [text for text in secrets if len(text) >= _SHORTEST_SECRET]
         # A logger of its own, so that two runs in one process keep their messages apart.
         self._logger = logging.Logger("torchbeast")
         self._total_steps, self._status_line = total_steps, status_line
@@ -43,6 +50,8 @@ class Progress:
         self._named: set[str] = set()
 
     def say(self, message: str, level: int = logging.INFO) -> None:
+        for secret in self._secrets:
+            message = message.replace(secret, HIDDEN)
         self._logger.log(level, "%s", message, stacklevel=3)
         if self._bar:
             console = self._bar.console
@@ -86,6 +95,7 @@ class Progress:
         score = row["mean_return_100"]
         return (
             ("No episode has ended." if math.isnan(score) else f"Return {score:.1f}.")
+            + f" Episodes lost: {row['lost_episodes']}." * bool(row["lost_episodes"])
             + f" Policy lag {row['mean_policy_lag']:.1f}. Servers up: {row['servers_up']}."
             + f" Bottleneck: {self._bottleneck.stage}"
         )

@@ -3,13 +3,20 @@
 import contextlib
 import functools
 import logging
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from torchbeast.config import Config
+from torchbeast.journal import last_line
+from torchbeast.presets import MAY_HAVE_SECRETS
 from torchbeast.runs.archive import Archive
+from torchbeast.runs.changes import Changes
 from torchbeast.runs.checkpoints import save_checkpoint
-from torchbeast.runs.directory import CHECKPOINT, MESSAGES, METADATA, RunDirectory
+from torchbeast.runs.directory import CHECKPOINT, DIVERGED, MESSAGES, METADATA, RunDirectory, expand
 from torchbeast.runs.files import remove_partial_files
 from torchbeast.runs.log_files import LogFiles
 from torchbeast.runs.metadata import now, starting_metadata, write_metadata
@@ -19,23 +26,39 @@ from torchbeast.runs.symptoms import Symptom
 from torchbeast.runs.tensorboard_events import TensorBoard
 from torchbeast.runs.trackers import Feed
 from torchbeast.runs.wandb_run import WeightsAndBiases
+from torchbeast.saved_values import secrets_in
+
+
+class Ending(NamedTuple):
+    is_saved: bool
+    is_successful: bool
+    owes_evaluation: bool
+    has_diverged: bool
 
 
 class Record:
     def __init__(
-        self, directory: RunDirectory, config: Config, step: int, earlier_metadata: dict[str, Any]
+        self,
+        directory: RunDirectory,
+        config: Config,
+        step: int,
+        earlier_metadata: dict[str, Any],
+        changes: Changes,
     ) -> None:
         self._path, self._lease = directory.path, directory.lease
         self._config = config
-        self._metadata = starting_metadata(config, earlier_metadata)
+        self._metadata = starting_metadata(config, earlier_metadata, step, changes)
+        # What stays true if this start never saves.
+        self._of_checkpoint = earlier_metadata if step else None
         self._lease.check()
         self._archive = Archive(self._path, config.keep_checkpoints)
         remove_partial_files(self._path)
+        self._log = LogFiles(self._path, step)
         write_metadata(self._path / METADATA, self._metadata)
         directory.mark_as_latest()
-        self._log = LogFiles(self._path, step)
+        secrets = [text for name in MAY_HAVE_SECRETS for text in secrets_in(getattr(config, name))]
         self.progress = Progress(
-            self._path / MESSAGES, step, config.total_steps, config.status_line
+            self._path / MESSAGES, step, config.total_steps, config.status_line, secrets
         )
         with self._warning_of_failure():
             if words := self._archive.set_aside_stale(self._metadata["args"]):
@@ -54,8 +77,7 @@ class Record:
         was_behind = self._log.error is not None
         row = self._log.write(values)
         if (error := self._log.error) and not was_behind:
-            words = f"Cannot write {error.filename}: {error.strerror}."
-            self.progress.say(f"{words} Rows wait until there is room.", logging.WARNING)
+            self.progress.say(f"{error} Rows wait until then.", logging.WARNING)
         self.progress.show(row, symptoms)
         for feed in self._feeds:
             feed.add(row)
@@ -65,6 +87,7 @@ class Record:
         """Raises SaveError if model.tar cannot be written."""
         self._lease.check()
         save_checkpoint(self._path / CHECKPOINT, contents)
+        self._of_checkpoint = None
         with self._warning_of_failure():
             # A resume needs them for its first reset, before it can read the checkpoint.
             if contents["env_options"] != self._metadata.get("env_options"):
@@ -79,27 +102,34 @@ class Record:
             with self._warning_of_failure():
                 self._archive.keep_if_best(column, score, contents)
 
-    def close(
-        self,
-        metrics: Metrics,
-        last_row: Mapping[str, Any],
-        is_saved: bool,
-        is_successful: bool,
-        owes_evaluation: bool,
-    ) -> None:
-        is_successful &= is_saved or self._config.disable_checkpoint or metrics.rollouts == 0
+    def save_diverged(self, contents: Mapping[str, Any]) -> None:
+        """For a look at what went wrong. No resume reads it."""
+        self._lease.check()
+        with self._warning_of_failure():
+            save_checkpoint(self._path / DIVERGED, contents)
+
+    def add_histogram(self, name: str, step: int, values: NDArray[Any]) -> None:
+        for feed in self._feeds:
+            feed.add_histogram(name, step, values)
+
+    def close(self, metrics: Metrics, ending: Ending) -> None:
+        is_kept = ending.is_saved or self._config.disable_checkpoint
+        is_successful = ending.is_successful and is_kept and not self._log.error
         with contextlib.ExitStack() as ends:
             ends.callback(self.progress.close)
             for feed in self._feeds:
                 ends.callback(feed.close, is_successful)
             self.progress.end_bar()
             self._lease.check()
-            ending = {"date_end": now(), "successful": is_successful}
+            self._metadata |= {"date_end": now(), "successful": is_successful}
+            # Or a resume would inherit the settings that broke it.
+            if ending.has_diverged and (earlier := self._of_checkpoint):
+                self._metadata |= {"args": earlier["args"], "changes": earlier.get("changes", [])}
             with self._warning_of_failure():
-                write_metadata(self._path / METADATA, self._metadata | ending)
+                write_metadata(self._path / METADATA, self._metadata)
             if self._log.error:
                 self.progress.say("The last rows of the log were never written.", logging.WARNING)
-            self.progress.say(self._last_words(metrics, last_row, is_saved, owes_evaluation))
+            self.progress.say(self._last_words(metrics, ending))
 
     @contextlib.contextmanager
     def _warning_of_failure(self) -> Iterator[None]:
@@ -108,18 +138,25 @@ class Record:
         except OSError as error:
             self.progress.say(str(error), logging.WARNING)
 
-    def _last_words(
-        self, metrics: Metrics, last_row: Mapping[str, Any], is_saved: bool, owes_evaluation: bool
-    ) -> str:
-        is_finished = metrics.steps >= self._config.total_steps
+    def _last_words(self, metrics: Metrics, ending: Ending) -> str:
+        is_finished = metrics.steps >= self._config.total_steps and not ending.has_diverged
         words = f"Learning {'finished' if is_finished else 'stopped'} after {metrics.steps} steps."
-        if metrics.episodes:
-            count, score = min(metrics.episodes, 100), last_row["mean_return_100"]
-            words += f" Mean return of the last {count} episodes: {score:.1f}."
-        if is_saved:
+        if returns := metrics.recent_returns:
+            words += f" Mean return of the last {len(returns)} episodes: {fmean(returns):.1f}."
+        if metrics.lost_episodes:
+            words += f" It leaves out {metrics.lost_episodes} episodes that were lost"
+            words += (
+                f", the last to {last_line(metrics.last_fault)}." if metrics.last_fault else "."
+            )
+        if ending.is_saved:
             words += f" Saved {self._path / CHECKPOINT}."
-        if owes_evaluation:
+        if ending.has_diverged:
+            words += f" The agent diverged, so its weights did not replace {CHECKPOINT}."
+        if ending.owes_evaluation:
             words += " The final evaluation is still owed."
-        if (owes_evaluation or not is_finished) and (self._path / CHECKPOINT).exists():
-            words += f" Resume with --xpid {self._config.xpid}"
+        if (ending.owes_evaluation or not is_finished) and (self._path / CHECKPOINT).exists():
+            flags = ["--xpid", str(self._config.xpid)]
+            if expand(self._config.savedir) != expand(Config().savedir):
+                flags += ["--savedir", str(expand(self._config.savedir))]
+            words += f" Resume with {shlex.join(flags)}"
         return words

@@ -1,5 +1,6 @@
 """A run between its updates: the learners count, log, save and end it together."""
 
+import contextlib
 import logging
 import math
 import statistics
@@ -7,26 +8,32 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, SupportsFloat
+from typing import Any
 
 from torchbeast._core import RolloutSummary
 from torchbeast.agents.data import Rollout
 from torchbeast.collective.group import Group, gather_json
 from torchbeast.config import Config
-from torchbeast.errors import SaveError, UsageError
+from torchbeast.errors import Diverged, EnvError, SaveError, UsageError
 from torchbeast.journal import MAX_MESSAGES, Journal, Message
 from torchbeast.learning import diagnostics
 from torchbeast.learning.losses import clip_and_scale
 from torchbeast.learning.timing import Times, span
 from torchbeast.learning.update import Updater
+from torchbeast.runs.changes import has_same_task, resumed_options
 from torchbeast.runs.consensus import ROW_SECONDS, Consensus
-from torchbeast.runs.metrics import Metrics
-from torchbeast.runs.record import Record
+from torchbeast.runs.loop_settings import LoopSettings
+from torchbeast.runs.lost_episodes import LostEpisodes
+from torchbeast.runs.metrics import Metrics, as_numbers
+from torchbeast.runs.record import Ending, Record
 from torchbeast.runs.symptoms import Symptoms
 from torchbeast.runs.trace import Trace
+from torchbeast.saved_values import to_saved
 
 MAX_SKIPS_IN_A_ROW = 100
 _EVAL_SCORE = "eval/mean_return"
+# A key of --info_keys may come only as an episode ends, and not with each.
+_EPISODES_WITHOUT_INFO = 200
 
 
 class Run:
@@ -35,7 +42,7 @@ class Run:
     def __init__(
         self,
         path: Path,
-        config: Config,
+        settings: LoopSettings,
         updater: Updater,
         metrics: Metrics,
         consensus: Consensus,
@@ -44,11 +51,12 @@ class Run:
         journal: Journal,
         symptoms: Symptoms,
     ) -> None:
-        self.path, self.config, self.metrics = path, config, metrics
+        self.path, self.settings, self.metrics = path, settings, metrics
         self.last_row: dict[str, Any] = {}
-        self.env_options = config.env_options
+        self.env_options = settings.at_start.env_options
         # Takes a function that says when to stop. Returns columns for the log, or None if stopped.
         self.examiner: Callable[[Callable[[], bool]], dict[str, float] | None] | None = None
+        self.has_diverged: Callable[[], bool] = lambda: False
         self.spaces: dict[str, Any] = {}  # For what opens the checkpoint with no env at hand.
         self.trace: Trace | None = None
         self._evaluated_at = metrics.steps
@@ -57,10 +65,21 @@ class Run:
         self._journal = journal
         # Another rank's messages wait for the next row to reach rank 0.
         self._unsent: deque[Message] = deque(maxlen=MAX_MESSAGES)
-        self._owes_sync = False
+        self._owes_sync = self._has_taken_in = self._missed_an_evaluation = False
         self._skips_in_a_row = 0
         self._symptoms = symptoms
+        self._lost_episodes = LostEpisodes(self.config.num_actors, metrics)
         self._logged_by_user: set[str] = set()
+        self._awaited_info_keys, self._first_episode = self.config.info_keys, metrics.episodes
+
+    @property
+    def config(self) -> Config:
+        return self.settings.current
+
+    @property
+    def step(self) -> int:
+        """Several learners count a rollout at the sync after it, so that all have one count."""
+        return self.metrics.steps + self.metrics.unsettled_steps * (self._learners.size == 1)
 
     @property
     def is_finished(self) -> bool:
@@ -73,11 +92,11 @@ class Run:
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         """Takes from a checkpoint what neither the updater nor the metrics do."""
-        self.last_row = saved["stats"]
+        self.last_row = saved["stats"] if has_same_task(saved["flags"], self.config) else {}
         self._evaluated_at = saved.get("evaluated_at", self._evaluated_at)
         # Not meta.json's: a start that was killed may have left newer ones there.
-        if self.config.env_options == saved["flags"].get("env_options"):
-            self.env_options = saved["env_options"]
+        self.env_options = resumed_options(self.config, saved["flags"], saved["env_options"])
+        self.settings.restore(saved)
 
     def say(self, message: str, level: int = logging.INFO) -> None:
         if self._record:
@@ -103,15 +122,10 @@ class Run:
         self.metrics.add_times(times)
         self.metrics.add_rollout(summary, rollout.env_id)
         self._symptoms.add_rollout(rollout)
-        self._owes_sync = True
+        self._owes_sync = self._has_taken_in = True
         if self.trace:
             self.trace.note_rollout()
-        info = rollout.steps.info
-        for key in self.config.info_keys:
-            # Row 0 was counted as the last row of an earlier rollout.
-            if info[key].dim() == 2:
-                total, count = info[key][1:].double().sum(), info[f"_{key}"][1:].sum()
-                self.metrics.add_sum(f"info/{key}", float(total), int(count))
+        self.metrics.add_info(rollout.steps.info, self.config.info_keys)
         self.observe(rollout)
 
     def observe(self, rollout: Rollout) -> None:
@@ -133,6 +147,7 @@ class Run:
             normalizers.share()
 
     def update(self, rollout: Rollout) -> dict[str, float]:
+        self.settings.follow_agent()
         with span("learning"):
             results = self._updater.update(rollout)
         self._owes_sync = False
@@ -142,12 +157,25 @@ class Run:
         names = dict.fromkeys(name for values in steps for name in values)
         return {name: statistics.mean(s[name] for s in steps if name in s) for name in names}
 
-    def log(self, values: Mapping[str, SupportsFloat]) -> None:
+    def log(self, values: Mapping[str, Any]) -> None:
         """A user's column takes the place of a diagnostic of the same name."""
         for name in (values.keys() & diagnostics.COLUMNS) - self._logged_by_user:
             self._logged_by_user.add(name)
             self.metrics.drop_values(name)
-        self.metrics.add_values(values)
+        arrays = {name: as_numbers(name, value) for name, value in values.items()}
+        self.metrics.add_values({name: it.mean() for name, it in arrays.items() if it.size})
+        for name, array in arrays.items():
+            if array.size > 1 and self._record:
+                self._record.add_histogram(name, self.metrics.steps, array)
+
+    def save_now(self) -> None:
+        """All learners call it, unless the strategy is replicated."""
+        if self.config.disable_checkpoint:
+            raise UsageError("This run has disable_checkpoint, so it cannot save.")
+        if self._learners.size == 1 or not self._updater.strategy.is_replicated:
+            self._updater.strategy.sync()
+            self._write_row(self._learners)
+        self._save()
 
     def _count_step(self, values: dict[str, float], is_applied: bool) -> dict[str, float]:
         logged = {name: x for name, x in values.items() if name not in self._logged_by_user}
@@ -172,37 +200,54 @@ class Run:
             return False
         if consensus.is_row_due:
             self._write_row(self._learners)
-        if consensus.is_save_due:
+            if self.metrics.episodes - self._first_episode >= _EPISODES_WITHOUT_INFO:
+                self._warn_of_absent_info()
+            self._lost_episodes.check(is_last=False)
+        # Steps that were skipped may be the start of a divergence.
+        is_unsure = self._skips_in_a_row and strategy.is_replicated
+        if consensus.is_save_due and self.metrics.rollouts and not is_unsure:
             try:
                 self._save()
             except SaveError as error:
                 self.say(f"{error} Training goes on, and will try again.", logging.WARNING)
         return True
 
-    def close(self, is_failing: bool) -> None:
+    def close(self, error: BaseException | None) -> None:
         """A rank that fails must not talk: the others are elsewhere, or gone."""
         is_whole = is_saved = False
+        has_diverged = isinstance(error, Diverged)
         if self._learners.size == 1:
             self.examiner = None
         try:
-            if not is_failing or self._learners.size == 1:
+            if error is None or self._learners.size == 1:
                 self._leave_together()
                 self._write_row_now(self._learners)
                 is_whole = True
-                is_saved = self._save()
+                is_saved, has_diverged = self._save_last(has_diverged)
                 # No rank exits, which torchrun may take for a failure, before that is done.
                 self._learners.barrier()
+                if error is None:
+                    self._check_ending(has_diverged)
+        except BaseException as failure:
+            error = failure
+            raise
         finally:
             try:
                 if self._record and not is_whole and self._updater.strategy.is_replicated:
                     self._write_row_now(None)
-                    is_saved = self._save()
+                    is_saved, has_diverged = self._save_last(has_diverged)
             finally:
                 if self._record:
-                    is_good = is_whole and not (is_failing or self._consensus.is_interrupted)
-                    self._record.close(
-                        self.metrics, self.last_row, is_saved, is_good, self._owes_final_evaluation
-                    )
+                    did_all = self.is_finished and not (error or self._missed_an_evaluation)
+                    ending = Ending(is_saved, did_all, self._owes_final_evaluation, has_diverged)
+                    self._record.close(self.metrics, ending)
+
+    def _check_ending(self, has_diverged: bool) -> None:
+        self._warn_of_absent_info()
+        if has_diverged:
+            raise non_finite_weights()
+        if self.metrics.steps >= self.config.total_steps:
+            self._lost_episodes.check(is_last=True)
 
     def _is_evaluation_due(self) -> bool:
         interval, steps, consensus = self.config.eval_interval, self.metrics.steps, self._consensus
@@ -217,11 +262,18 @@ class Run:
             self._consensus.is_interrupted = True
             self.say(f"Step {self.metrics.steps}: evaluation stopped. A resume makes it up.")
             return
+        if not columns and self._owes_final_evaluation:
+            raise EnvError(
+                "The final evaluation failed, as the log says above. A resume tries again."
+            )
         self._evaluated_at = self.metrics.steps
+        self._missed_an_evaluation |= not columns
         if columns:
             self.metrics.add_values(columns)
             self._write_row_now(self._learners)
-            self.say(f"Step {self.metrics.steps}: evaluated at {columns[_EVAL_SCORE]:.6g}.")
+            lost = columns["eval/lost_episodes"]
+            words = f", with {lost} episodes cut by the faults above" * bool(lost)
+            self.say(f"Step {self.metrics.steps}: evaluated at {columns[_EVAL_SCORE]:.6g}{words}.")
             if not self.config.disable_checkpoint:
                 contents = self._checkpoint()
                 if self._record:
@@ -249,6 +301,7 @@ class Run:
             for level, text in messages:
                 self.say(f"Rank {rank}: {text}", level)
         if row := self.metrics.merge(reports):
+            row |= self.settings.as_columns()
             if row["skipped_updates"] and not self.last_row.get("skipped_updates"):
                 self.say(
                     "A gradient was NaN or infinite, so its update was skipped. "
@@ -261,25 +314,48 @@ class Run:
             record = self._record
             self.last_row = record.write_row(row, self._symptoms.current) if record else row
 
-    def _save(self) -> bool:
+    def _warn_of_absent_info(self) -> None:
+        keys, self._awaited_info_keys = self._awaited_info_keys, ()
+        for key in keys:
+            if self._has_taken_in and key not in self.metrics.seen_info_keys:
+                words = f"No step has had info[{key!r}] yet. Check its spelling in --info_keys."
+                self.say(words, logging.WARNING)
+
+    def _save(self) -> None:
+        """Raises Diverged, and leaves model.tar as it is, if the weights are broken."""
         self._consensus.note_save()
-        # A run that failed before its first rollout must not bind its name to its settings.
-        if self.config.disable_checkpoint or self.metrics.rollouts == 0:
-            return False
+        if self.config.disable_checkpoint:
+            return
         contents = self._checkpoint()
+        if self.has_diverged():
+            raise non_finite_weights()
         if self._record:
             self._record.save(contents)
             if not self.config.eval_interval:
                 self._record.save_if_best("mean_return_100", contents)
-        return True
+
+    def _save_last(self, has_diverged: bool) -> tuple[bool, bool]:
+        """Returns whether it saved model.tar, and whether the agent has diverged."""
+        # A run that failed before its first rollout must not bind its name to its settings.
+        if self.config.disable_checkpoint or self.metrics.rollouts == 0:
+            return False, has_diverged
+        if not has_diverged:
+            with contextlib.suppress(Diverged):
+                self._save()
+                return True, False
+        contents = self._checkpoint()
+        if self._record:
+            self._record.save_diverged(contents)
+        return False, True
 
     def _checkpoint(self) -> dict[str, Any]:
         """Every rank must call it, unless the strategy is replicated."""
         return self._updater.state_dict() | {
-            "flags": self.config.model_dump(mode="json"),
+            "flags": self.settings.at_start.model_dump(mode="json"),
+            "set_by_loop": self.settings.changed,
             "stats": self.last_row,
             "counters": self.metrics.state_dict(),
-            "env_options": self.env_options,
+            "env_options": to_saved(self.env_options),
             "evaluated_at": self._evaluated_at,
             "spaces": self.spaces,
         }
@@ -288,7 +364,14 @@ class Run:
         self.metrics.skipped_updates += 1
         self._skips_in_a_row += 1
         if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
-            raise UsageError(
+            raise Diverged(
                 f"The gradient was NaN or infinite in {MAX_SKIPS_IN_A_ROW} updates in a row. "
                 "Look for the cause in the agent's loss, or lower --learning_rate."
             )
+
+
+def non_finite_weights() -> Diverged:
+    return Diverged(
+        "The agent's weights or its policy are NaN or infinite. Look for the cause in its loss, "
+        "or lower --learning_rate."
+    )

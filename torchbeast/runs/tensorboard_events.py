@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torchbeast.runs.trackers import Values
+from torchbeast.runs.trackers import Histogram, Values
 
 FOLDER = "tensorboard"
 
@@ -35,8 +35,8 @@ class TensorBoard:
         self._add(step=step + 1, summary=hparams_pb(flat))
 
     def write(self, step: int, values: Values) -> None:
-        scalars = [{"tag": name, "simple_value": value} for name, value in values.items()]
-        self._add(step=step, summary={"value": scalars})
+        parts = [{"tag": name, **_as_fields(value)} for name, value in values.items()]
+        self._add(step=step, summary={"value": parts})
 
     def close(self, is_successful: bool) -> None:
         self._writer.close()
@@ -44,3 +44,12 @@ class TensorBoard:
     def _add(self, **fields: Any) -> None:
         self._writer.write(self._event(wall_time=time.time(), **fields).SerializeToString())
         self._writer.flush()
+
+
+def _as_fields(value: float | Histogram) -> dict[str, Any]:
+    if not isinstance(value, Histogram):
+        return {"simple_value": value}
+    counts, edges = value
+    # A bucket is known by its right edge, so an empty one gives the first its left.
+    extent = {"min": edges[0], "max": edges[-1], "num": sum(counts)}
+    return {"histo": extent | {"bucket_limit": edges, "bucket": [0, *counts]}}

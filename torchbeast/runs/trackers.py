@@ -5,14 +5,25 @@ import logging
 import math
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 # The log has up to ten rows a second, which over days is more than either can show.
 SEND_SECONDS = 2.0
 CLOSE_SECONDS = 30.0
 _MAX_WAITING_STEPS = 10_000
 
-Values = dict[str, float]
+_BINS = 64
+
+
+class Histogram(NamedTuple):
+    counts: list[int]
+    edges: list[float]  # One more.
+
+
+Values = dict[str, float | Histogram]
 
 
 class Tracker(Protocol):
@@ -29,8 +40,8 @@ class Feed:
     ) -> None:
         self._name, self._say = name, say
         self._lock = threading.Lock()  # Guards the next two.
-        self._latest: dict[str, tuple[int, float]] = {}  # The step and value of each column.
-        self._waiting: collections.deque[dict[str, tuple[int, float]]] = collections.deque(
+        self._latest: dict[str, tuple[int, Any]] = {}  # The step and value of each column.
+        self._waiting: collections.deque[dict[str, tuple[int, Any]]] = collections.deque(
             maxlen=_MAX_WAITING_STEPS
         )
         self._is_successful, self._is_closing = False, threading.Event()
@@ -51,6 +62,11 @@ class Feed:
             if "eval/mean_return" in row:
                 self._waiting.append(self._latest)
                 self._latest = {}
+
+    def add_histogram(self, name: str, step: int, values: NDArray[Any]) -> None:
+        """`values` must be the caller's own copy. Only the last of an interval is binned."""
+        with self._lock:
+            self._latest[f"{name}/histogram"] = step, values
 
     def close(self, is_successful: bool) -> None:
         self._is_successful = is_successful
@@ -81,5 +97,10 @@ class Feed:
         for part in parts:
             for name, (step, value) in part.items():
                 if name != "step":
-                    by_step[step][name] = value
+                    by_step[step][name] = _binned(value) if np.ndim(value) else value
         return sorted(by_step.items())
+
+
+def _binned(values: NDArray[Any]) -> Histogram:
+    counts, edges = np.histogram(values[np.isfinite(values)], _BINS)
+    return Histogram(counts.tolist(), edges.tolist())

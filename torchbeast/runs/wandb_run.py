@@ -24,13 +24,20 @@ class WeightsAndBiases:
             dir=run_dir,
             config=settings,
             allow_val_change=True,
-            settings=wandb.Settings(console="off", quiet=True),
+            # Its own metadata has the command line, with any secret.
+            settings=wandb.Settings(console="off", quiet=True, x_disable_meta=True),
         )
         # Its own step may not go back, as ours does on a resume after a kill.
         self._run.define_metric("*", step_metric="step")
 
     def write(self, step: int, values: Values) -> None:
-        self._run.log({"step": step, **values})
+        self._run.log({"step": step, **{name: _as_logged(it) for name, it in values.items()}})
 
     def close(self, is_successful: bool) -> None:
         self._run.finish(exit_code=int(not is_successful))
+
+
+def _as_logged(value: Any) -> Any:
+    import wandb
+
+    return wandb.Histogram(np_histogram=value) if isinstance(value, tuple) else value

@@ -20,6 +20,7 @@ def compare_runs(runs: Sequence[str], command: CompareCommand) -> list[dict[str,
     require("scipy", "A comparison")
     rows = read_each(
         runs,
+        command.savedir,
         functools.partial(read_rows, column=command.column, needs_time=command.score is not None),
     )
     return [

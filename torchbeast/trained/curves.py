@@ -5,20 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from torchbeast.config import AccessSettings, Config
+from torchbeast.config import Config
 from torchbeast.presets import PRESETS
+from torchbeast.runs.changes import INCIDENTAL
 from torchbeast.runs.directory import METADATA
 from torchbeast.runs.metadata import read_metadata
-
-# These say which run it is, where it ran and what it wrote, and not what was tried.
-_INCIDENTAL = {
-    *("seed", "xpid", "savedir", "config", "time_limit", "disable_cuda", "torch_threads"),
-    *("env_servers", "num_servers", "groups_per_server", "transport", "pipes_basename"),
-    *("backend", "rendezvous", "rank_table", "check_collectives", *AccessSettings.model_fields),
-    *("connect_timeout", "start_timeout", "step_timeout", "collective_timeout"),
-    *("checkpoint_interval", "keep_checkpoints", "disable_checkpoint", "write_profiler_trace"),
-    *("disable_tensorboard", "wandb_project", "status_line", "acting_device", "cuda_graphs"),
-}
 
 Settings = dict[str, Any]
 
@@ -43,7 +34,7 @@ def _complete(saved: Settings) -> Settings:
     settings = Config().model_dump(mode="json") | preset | saved
     # Where torchrun started one learner, that is written out.
     settings["num_learners"] = settings["num_learners"] or 1
-    return {name: value for name, value in settings.items() if name not in _INCIDENTAL}
+    return {name: value for name, value in settings.items() if name not in {"seed", *INCIDENTAL}}
 
 
 def _labels(curves: list[Settings]) -> list[str]:

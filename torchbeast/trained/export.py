@@ -1,6 +1,5 @@
 """`torchbeast export`: one step of a policy, as a program that needs only torch."""
 
-import copy
 import functools
 import warnings
 from collections.abc import Sequence
@@ -10,21 +9,19 @@ import optree
 import torch
 from torch import Tensor, nn
 
+from torchbeast.acting.layout import made_up_step
 from torchbeast.acting.offers import Offer
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.data import Nest, Step
 from torchbeast.command_settings import ExportCommand
-from torchbeast.config import Config
-from torchbeast.envs.infos import info_leaves
-from torchbeast.envs.spaces import Leaf, flatten_actions, flatten_space
+from torchbeast.envs.spaces import Leaf, flatten_actions
 from torchbeast.errors import UsageError
-from torchbeast.evaluation.saved_run import check_importable
 from torchbeast.runs.checkpoints import load_checkpoint
 from torchbeast.runs.directory import find_checkpoint
 from torchbeast.runs.files import replace_atomically
 from torchbeast.trained.env_actions import EnvActions, torch_dtype
 from torchbeast.trained.outputs import check_output
-from torchbeast.trained.restoring import offer_of, restore_agent
+from torchbeast.trained.restoring import offer_of, restore_agent, settings_of_agent
 
 # The tracer takes a size of 1 for a constant.
 _TRACED_BATCH_SIZE = 7
@@ -33,11 +30,11 @@ _TRACED_BATCH_SIZE = 7
 @torch.no_grad()
 def export_run(run: str, command: ExportCommand) -> str:
     """Returns words that say what was written, and how to call it."""
-    path = find_checkpoint(run, Config().savedir)
+    path = find_checkpoint(run, command.savedir)
     output = check_output(command.output or path.with_suffix(".pt2"), "--output", [".pt2"])
     saved = load_checkpoint(path)
-    config = Config(**saved["flags"] | ({"agent": command.agent} if command.agent else {}))
-    check_importable("agent", config.agent or "", "--agent module:name")
+    given = command.model_dump(exclude_unset=True, include={"agent", "agent_kwargs"})
+    config = settings_of_agent(path, saved, given, "--agent module:name")
     offer = offer_of(saved)
     program = _Program(restore_agent(path, saved, offer, config, command.greedy), offer)
     inputs = _example_inputs(program, offer)
@@ -114,20 +111,13 @@ def _zeros(leaf: Leaf, batch_size: int) -> Tensor:
 
 
 def _example_inputs(program: _Program, offer: Offer) -> dict[str, Nest]:
-    size = _TRACED_BATCH_SIZE
-    leaves, structure = flatten_space(offer.observation_space, "observation")
-    observation = [_zeros(leaf, size) for leaf in leaves]
-    # Zeros may lie outside the space.
-    sample = structure.flatten_up_to(copy.deepcopy(offer.observation_space).sample())
-    for tensor, value in zip(observation, sample, strict=True):
-        tensor.numpy()[:] = value
-    info = {leaf.name: _zeros(leaf, size) for leaf in info_leaves(offer.info_shapes)}
+    step = optree.tree_map(lambda leaf: leaf[0], made_up_step(offer, _TRACED_BATCH_SIZE))
     return {
-        "observation": structure.unflatten(observation),
-        "reward": torch.zeros(size),
-        "first": torch.ones(size, dtype=torch.bool),
-        "state": program.initial_state.repeat(size, 1),
-        **({"info": info} if info else {}),
+        "observation": step.observation,
+        "reward": step.reward,
+        "first": step.first,
+        "state": program.initial_state.repeat(_TRACED_BATCH_SIZE, 1),
+        **({"info": step.info} if step.info else {}),
     }
 
 

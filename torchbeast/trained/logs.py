@@ -1,13 +1,10 @@
 """Reads columns of a logs.csv: as a run wrote it, now or in 2019, or as a spreadsheet saved it."""
 
 import contextlib
-import csv
-import itertools
-import math
 import os
 import re
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +14,13 @@ from numpy.typing import NDArray
 from torchbeast.config import Config
 from torchbeast.errors import UsageError
 from torchbeast.runs.directory import CHECKPOINT, RECENT, places_of
+from torchbeast.runs.log_table import as_number, read_table
 
 Columns = dict[str, NDArray[Any]]
 
 PLOT_FORMATS = (".png", ".svg", ".pdf")
 _LOG = "logs.csv"
 _NUMBER = re.compile(r"[-+]?\d[\d\s.,']*")
-# The line that names the columns, and its separator.
-_HEADER = re.compile(r'(?i)(?:^|[,;\t|])[#" ]*(?:_time|step)[" ]*([,;\t|])')
-_MISSING = ("", "none", "null", "na", "n/a", "#n/a", "#num!")
 
 
 class NoValues(UsageError):
@@ -39,11 +34,10 @@ def read_logs(run: str | os.PathLike[str]) -> dict[str, NDArray[Any]]:
     float64, with NaN where a row has none. `episode_returns` holds a tuple for each row.
     `pandas.DataFrame(read_logs(run))` makes a table of it.
     """
-    return read_log(find_log(os.fspath(run)))[0]
+    return read_log(find_log(os.fspath(run), Config().savedir))[0]
 
 
-def find_log(run: str) -> Path:
-    savedir = Config().savedir
+def find_log(run: str, savedir: str) -> Path:
     places = places_of(run, savedir)
     for log in map(_log_of, places):
         if os.path.isfile(log) and log.suffix.lower() not in PLOT_FORMATS:  # noqa: PTH113
@@ -66,16 +60,7 @@ def read_log(path: Path, wanted: Collection[str] | None = None) -> tuple[Columns
 
     Those of `wanted` must hold numbers. With None, it returns every column, whatever it holds.
     """
-    rows = _read_rows(path)
-    _, separator, header = next(rows, (0, "", []))
-    if not header:
-        raise UsageError(
-            f"{path} has no line that names the columns, such as step. "
-            "If a spreadsheet saved it, save it as CSV in UTF-8."
-        )
-    names = _with_later_names(_as_names(header), path.with_name("fields.csv"))
-    # Logs that were joined repeat the header.
-    data = ((line, row) for line, _, row in rows if row != header and row[0][:1] != "#")
+    names, separator, data = read_table(path)
     places = {name: at for at, name in enumerate(names)}
     places = {name.lower(): at for name, at in places.items()} | places
     chosen = filter(None, names) if wanted is None else {"_tick", *wanted} & places.keys()
@@ -101,15 +86,7 @@ def read_log(path: Path, wanted: Collection[str] | None = None) -> tuple[Columns
 
 def _as_numbers(cells: dict[int, str], name: str, separator: str, path: Path) -> NDArray[Any]:
     """`cells` are by the number of their line."""
-    numbers = []
-    for line, text in cells.items():
-        try:
-            numbers.append(_as_number(text, separator, is_count=name == "step"))
-        except ValueError:
-            raise UsageError(
-                f"{path}, line {line}: {name} is {text[:40]!r}. Use a column of plain numbers, "
-                "with no units and no separators of thousands."
-            ) from None
+    numbers = [as_number(text, name, line, separator, path) for line, text in cells.items()]
     return np.array(numbers, np.float64)
 
 
@@ -135,42 +112,3 @@ def _in_order(columns: Columns, log: Path) -> Columns:
         limits[falls] = steps[falls + 1]
         order = order[steps < np.minimum.accumulate(limits[::-1])[::-1]]
     return {name: values[order] for name, values in columns.items()}
-
-
-def _read_rows(path: Path) -> Iterator[tuple[int, str, list[str]]]:
-    """From the header on: the line's number, the separator and the cells."""
-    try:
-        with path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
-            for skipped, line in enumerate(file):
-                if found := _HEADER.search(line):
-                    lines = itertools.chain([line], file)
-                    reader = csv.reader(lines, delimiter=found[1], skipinitialspace=True)
-                    yield from ((skipped + reader.line_num, found[1], r) for r in reader if r)
-    except (OSError, csv.Error) as error:
-        raise UsageError(f"{path} cannot be read ({error}). Restore it from a copy.") from None
-
-
-def _as_names(cells: list[str]) -> list[str]:
-    names = [cell.lstrip("#").strip(' "\xa0') for cell in cells]
-    # A spreadsheet pads the header to the longest row.
-    while names and not names[-1]:
-        names.pop()
-    # A user's columns may have capitals. If the log's own do, something changed the whole line.
-    return names if "step" in names else [name.lower() for name in names]
-
-
-def _with_later_names(names: list[str], fields: Path) -> list[str]:
-    """Columns that a run added after its first row are named only in fields.csv."""
-    rows = _read_rows(fields) if fields.exists() else ()
-    every_name = max((_as_names(cells) for *_, cells in rows), key=len, default=[])
-    return every_name if every_name[: len(names)] == names else names
-
-
-def _as_number(text: str, separator: str, is_count: bool) -> float:
-    if text.lower() in _MISSING:
-        return math.nan
-    # A count such as 1.000 or 1,000 has been grouped, and other columns may have been too.
-    if is_count and re.fullmatch(r"\d+[.,]\d{3}", text):
-        raise ValueError
-    # Spreadsheets that write decimal commas part cells with something else.
-    return float(text if separator == "," else text.replace(",", "."))

@@ -37,7 +37,9 @@ def plot_runs(runs: Sequence[str], command: PlotCommand) -> Path:
 
 def read_curves(runs: Sequence[str], column: str, command: PlotCommand) -> list[Curve]:
     by_time = command.x == "time"
-    series = read_each(runs, lambda log: read_series(log, column, by_time, command.points))
+    series = read_each(
+        runs, command.savedir, lambda log: read_series(log, column, by_time, command.points)
+    )
     return [
         _join(label, {log: series[log] for log in logs}, command.points)
         for label, logs in group_runs(list(series))

@@ -18,11 +18,11 @@ from torchbeast.envs.observations import ObservationFormat
 from torchbeast.envs.protocol import Array
 from torchbeast.envs.spaces import Leaf, flatten_actions, flatten_space
 from torchbeast.errors import UsageError
-from torchbeast.evaluation.saved_run import check_importable
+from torchbeast.importing import name_of
 from torchbeast.runs.checkpoints import load_checkpoint
 from torchbeast.runs.directory import find_checkpoint
 from torchbeast.trained.env_actions import EnvActions
-from torchbeast.trained.restoring import offer_of, restore_agent
+from torchbeast.trained.restoring import offer_of, restore_agent, settings_of_agent
 
 
 def load(
@@ -30,19 +30,24 @@ def load(
     *,
     greedy: bool = False,
     agent: str | Callable[..., Agent] | None = None,
+    agent_kwargs: dict[str, Any] | None = None,
 ) -> "TrainedPolicy":
     """Returns the policy of a run directory, an xpid or a checkpoint, on the CPU.
 
     Args:
         greedy: take the most likely action in place of a sampled one.
         agent: the run's custom agent, as a class or `module:Class`, if not where the run had it.
+        agent_kwargs: its arguments, or only the secret ones, which the run did not save.
     """
     path = find_checkpoint(os.fspath(run), Config().savedir)
     saved = load_checkpoint(path)
-    config = Config(**saved["flags"] | ({"agent": agent} if isinstance(agent, str) else {}))
-    if agent is None:
-        check_importable("agent", config.agent or "", "load(run, agent=Class)")
+    given: dict[str, Any] = {"agent": None if callable(agent) else agent} if agent else {}
+    given |= (
+        Config(agent_kwargs=agent_kwargs).model_dump(exclude_unset=True) if agent_kwargs else {}
+    )
+    config = settings_of_agent(path, saved, given, "load(run, agent=Class)")
     offer, make = offer_of(saved), agent if callable(agent) else None
+    config = config.model_copy(update={"agent": name_of(make)}) if make else config
     return TrainedPolicy(restore_agent(path, saved, offer, config, greedy, make), offer)
 
 

@@ -13,7 +13,9 @@ from torchbeast.command_settings import EvalCommand
 from torchbeast.config import Config
 from torchbeast.envs.factory import EnvFactory
 from torchbeast.envs.seeds import env_seed
+from torchbeast.envs.spaces import holdable_part
 from torchbeast.envs.tasks import Tasks
+from torchbeast.envs.wrappers import check_statistics
 from torchbeast.errors import UsageError
 from torchbeast.evaluation.episodes import FIRST_SEED_KEY, Episode
 from torchbeast.evaluation.saved_run import describe_exam, settings_for
@@ -38,16 +40,17 @@ def record_run(run: str, command: EvalCommand) -> dict[str, Any]:
         raise UsageError("A server sends no frames. For --video, drop --env_servers.")
     if command.num_servers or (command.num_actors or 1) > 1:
         print("--video plays one env at a time, in this process.", file=sys.stderr)
-    path = find_checkpoint(run, Config().savedir)
+    path = find_checkpoint(run, command.savedir)
     output = check_output(command.video or path.with_suffix(".mp4"), "--video", FORMATS)
     saved = load_checkpoint(path)
-    config = settings_for(saved, command, is_drawn=True)
+    config = settings_for(path, saved, command, is_drawn=True)
     factories = EnvFactory(config.env, config.env_kwargs, use_vector_env=False).split()
     total = command.episodes if "episodes" in command.model_fields_set else _USUAL_EPISODES
     each = math.ceil(total / len(factories))
 
     def make_policy(env: gymnasium.Env[Any, Any]) -> TrainedPolicy:
-        offer = Offer(env.observation_space, env.action_space, offer_of(saved).info_shapes, False)
+        observations = holdable_part(env.observation_space)[0]
+        offer = Offer(observations, env.action_space, offer_of(saved).info_shapes, False)
         offer = offer.with_actions(config.num_actions)
         return TrainedPolicy(restore_agent(path, saved, offer, config, command.greedy), offer)
 
@@ -57,6 +60,7 @@ def record_run(run: str, command: EvalCommand) -> dict[str, Any]:
         for index, factory in enumerate(factories):
             first_seed = env_seed(command.seed, index, FIRST_SEED_KEY, 0)
             with contextlib.closing(make_drawn_env(factory, index, first_seed)) as env:
+                check_statistics(env, factory.name)
                 policy = make_policy(env)
                 for seed in [first_seed, *[None] * (each - 1)]:
                     result = _play(policy, env, factory.name, seed, config, video)

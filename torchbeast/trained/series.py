@@ -29,13 +29,13 @@ class Series(NamedTuple):
     y: Values  # [points]
 
 
-def read_each(runs: Sequence[str], read: Callable[[Path], T]) -> dict[Path, T]:
+def read_each(runs: Sequence[str], savedir: str, read: Callable[[Path], T]) -> dict[Path, T]:
     """By log. It names the runs that have no values and leaves them out, unless all are such."""
     found, gaps = {}, []
     for run in runs:
         try:
             # SAVEDIR/* names one run twice, through `latest`.
-            if (log := find_log(run)) not in found:
+            if (log := find_log(run, savedir)) not in found:
                 found[log] = read(log)
         except NoValues as error:
             gaps.append(error)

@@ -1,5 +1,6 @@
 #include <pybind11/stl.h>
 
+#include <memory>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -77,7 +78,8 @@ void load(StockPolicy& policy, const std::vector<std::pair<Floats, Floats>>& arr
         {{weight.data(), weight.data() + weight.size()}, {bias.data(), bias.data() + bias.size()}});
   }
   const py::gil_scoped_release release;
-  policy.load({std::move(conv), std::move(layers), activation}, version);
+  auto owned = conv ? std::make_unique<const SparseConv>(std::move(*conv)) : nullptr;
+  policy.load({std::move(owned), std::move(layers), activation}, version);
 }
 
 }  // namespace

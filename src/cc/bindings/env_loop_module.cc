@@ -1,9 +1,13 @@
-// The loop over a group's single envs. It is a module of its own, so that a
-// server loads neither the pool nor gRPC C++.
+// What a worker needs in C++: the loop over its single envs, and its signal handler.
+// It is a module of its own, so that a worker loads neither the pool nor gRPC C++.
 #include <pybind11/numpy.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <cerrno>
+#include <csignal>
 #include <cstdint>
 #include <cstring>
 
@@ -125,11 +129,43 @@ void step_each(const py::tuple& envs, const py::tuple& actions, const Array<bool
   }
 }
 
+struct CaughtSignal {
+  pid_t owner;
+  int socket;
+  struct sigaction earlier;
+};
+
+CaughtSignal& caught(int number) {
+  static std::array<CaughtSignal, NSIG> all{};
+  return all.at(static_cast<size_t>(number));
+}
+
+void on_signal(int number) {
+  const int saved_errno = errno;
+  const CaughtSignal& state = caught(number);
+  if (getpid() == state.owner) {
+    shutdown(state.socket, SHUT_RD);
+  } else {
+    sigaction(number, &state.earlier, nullptr);
+    static_cast<void>(raise(number));
+  }
+  errno = saved_errno;
+}
+
+void catch_signal(int number, int socket) {
+  struct sigaction action{};
+  action.sa_handler = on_signal;
+  action.sa_flags = SA_RESTART;
+  caught(number) = {getpid(), socket, {}};
+  require(sigaction(number, &action, &caught(number).earlier) == 0);
+}
+
 }  // namespace
 }  // namespace torchbeast
 
 PYBIND11_MODULE(_env_loop, module) {
-  module.doc() = "The loop over a group's single envs. Private to torchbeast.";
+  module.doc() = "What a worker needs in C++. Private to torchbeast.";
+  module.def("catch_signal", &torchbeast::catch_signal, py::arg("number"), py::arg("socket"));
   // An array that was converted would be written to a copy.
   module.def("step_each", &torchbeast::step_each, py::arg("envs"), py::arg("actions"),
              py::arg("first"), py::arg("reward").noconvert(), py::arg("terminated").noconvert(),

@@ -103,6 +103,8 @@ void bind_summary(py::module_& module) {
                              [](const RolloutSummary& self) { return self.tally.valid_steps; })
       .def_property_readonly("episode_step_sum",
                              [](const RolloutSummary& self) { return self.tally.episode_step_sum; })
+      .def_property_readonly("lost_episodes",
+                             [](const RolloutSummary& self) { return self.tally.lost_episodes; })
       .def_property_readonly("episode_returns", &episode_returns)
       .def_property_readonly("episode_columns", &episode_columns)
       .def_property_readonly("episode_length_sum", &episode_length_sum)

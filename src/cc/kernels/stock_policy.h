@@ -4,8 +4,8 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <mutex>
-#include <optional>
 #include <random>
 #include <vector>
 
@@ -24,7 +24,7 @@ struct Weights {
 };
 
 struct StockNetwork {
-  std::optional<SparseConv> conv;
+  std::unique_ptr<const SparseConv> conv;  // May be null.
   // Each is followed by `activation`, but for the last, which gives the logits.
   std::vector<Weights> layers;
   Activation activation = Activation::kTanh;

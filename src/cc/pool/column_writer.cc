@@ -18,7 +18,8 @@ ColumnWriter::~ColumnWriter() {
 void ColumnWriter::begin_row(const Arrival& arrival, const BatchArrays& batch, size_t index) {
   // A step into a `first` row is real only as an end with no final observation.
   const bool valid = in_episode_ && (!arrival.first || arrival.terminated);
-  in_episode_ = arrival.first || (!arrival.terminated && !arrival.truncated);
+  if (owes_end_ && !valid) column_->tally.lost_episodes += 1;
+  owes_end_ = in_episode_ = arrival.first || (!arrival.terminated && !arrival.truncated);
 
   const RowLayout& layout = store_.layout();
   char* target = row(row_);

@@ -69,6 +69,7 @@ class ColumnWriter {
   std::unique_ptr<Column> column_;
   size_t row_ = 0;
   bool in_episode_ = false;
+  bool owes_end_ = false;  // As in_episode_, but a cut leaves it set.
   int64_t episode_step_ = 0;
 };
 

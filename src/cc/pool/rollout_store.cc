@@ -148,6 +148,7 @@ RolloutSummary RolloutStore::summarise(const Columns& columns) const {
     const Tally& part = column->tally;
     total.valid_steps += part.valid_steps;
     total.episode_step_sum += part.episode_step_sum;
+    total.lost_episodes += part.lost_episodes;
     for (const Episode& episode : part.episodes) total.episodes.emplace_back(episode).column = b;
     summary.oldest_version = std::min(summary.oldest_version, version(*column, 0));
     for (size_t t = 0; t < unroll_length_; ++t) version_sum += version(*column, t);

@@ -22,6 +22,7 @@ struct Tally {
   int64_t valid_steps = 0;
   int64_t episode_step_sum = 0;  // Of each valid step's position in its episode.
   std::vector<Episode> episodes;
+  int64_t lost_episodes = 0;  // Cut short by a replacement or a lost link.
 };
 
 // One env's part of a rollout.

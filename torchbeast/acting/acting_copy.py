@@ -1,0 +1,110 @@
+"""The copy of the agent that acts, and how it follows what is done to the learner's."""
+
+import copy
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from torchbeast.agents.agent import Agent
+from torchbeast.config import Config
+from torchbeast.errors import UsageError
+from torchbeast.learning.compute import weights_of
+
+_SIMPLE = bool, int, float, str, type(None), np.generic, Config
+
+
+class ActingCopy:
+    """`agent` is in eval mode and has no gradients."""
+
+    def __init__(self, source: Agent, device: torch.device) -> None:
+        self._source, self._device = source, device
+        self._tensor_names = _tensor_names(source)
+        self._has_extra_state = not source.state_dict().keys() <= self._tensor_names
+        self.renew()
+
+    def renew(self) -> None:
+        """Copies the learner's agent anew, with its layers and hooks."""
+        try:
+            agent = copy.deepcopy(self._source)
+        except (TypeError, RuntimeError) as error:
+            raise UsageError(
+                f"Acting needs a copy of the agent, which cannot be made ({error}). Keep that "
+                "object out of the agent's attributes, or leave it out in __getstate__."
+            ) from error
+        # `to` lays the copied weights of an LSTM out as cuDNN needs them.
+        self.agent = agent.to(self._device).eval().requires_grad_(False)
+        # Walking the modules at every publish would cost more than the copy.
+        self._modules = list(self.agent.modules())
+        self._source_modules = list(self._source.modules())
+        self._attributes = [dict(vars(module)) for module in self._source_modules]
+        self.watch_layers()
+
+    def watch_layers(self) -> None:
+        """Takes the learner's, as they are now, for unchanged."""
+        self._parameters = list(map(id, self._source.parameters()))
+        self._layers = self._describe_layers()
+
+    def follow_attributes(self) -> bool:
+        """Copies the simple ones that have changed. Returns False if only `renew` will do."""
+        is_enough = self._layers == self._describe_layers()
+        for at, module in enumerate(self._source_modules):
+            now, before = vars(module), self._attributes[at]
+            if len(now) == len(before) and all(map(operator.is_, now.values(), before.values())):
+                continue
+            changed = {k: it for k, it in now.items() if before.get(k, now) is not it}
+            simple = {k: it for k, it in changed.items() if isinstance(it, _SIMPLE)}
+            methods = (k for k in {*changed, *before.keys() - now} if _is_method(module, k))
+            is_enough &= not any(methods) and "greedy" not in changed
+            # Beside a layer's new tensor, a number is likely the key of a cache.
+            if module is self._source or len(simple) == len(changed):
+                vars(self._modules[at]).update(simple, training=False)
+            self._attributes[at] = dict(now)
+        return is_enough
+
+    def check_same_parameters(self) -> None:
+        has_same = self._parameters == list(map(id, self._source.parameters()))
+        if not has_same or self._tensor_names != _tensor_names(self._source):
+            raise UsageError(
+                "A parameter or a buffer of the agent was added, removed or replaced once its "
+                "Learner existed, so the optimiser and a resume would miss it. Build every layer "
+                "in the agent's constructor, and change weights in place, as with copy_."
+            )
+
+    def copy_state_to(self, agent: Agent) -> None:
+        """Gives `agent`, which is ours or a copy of it, all of the learner's `state_dict`."""
+        modules = self._modules if agent is self.agent else list(agent.modules())
+        with torch.inference_mode():
+            if weights := weights_of(modules):
+                torch._foreach_copy_(weights, weights_of(self._source_modules))
+        if self._has_extra_state:
+            state, ours = self._source.state_dict(), agent.state_dict()
+            for name in state:
+                is_copied = name in self._tensor_names
+                state[name] = ours[name] if is_copied else copy.deepcopy(state[name])
+            with torch.inference_mode():
+                agent.load_state_dict(state)
+
+    def _describe_layers(self) -> list[Any]:
+        return [
+            (
+                type(module).forward,
+                len(module._buffers),
+                *map(id, module._modules.values()),
+                *map(id, module._parameters.values()),
+                *module._forward_hooks,
+                *module._forward_pre_hooks,
+            )
+            for module in self._source_modules
+        ] + [type(self._source).act, nn.modules.module._has_any_global_hook()]
+
+
+def _is_method(module: nn.Module, name: str) -> bool:
+    return callable(getattr(type(module), name, None))
+
+
+def _tensor_names(agent: Agent) -> set[str]:
+    kinds = agent.named_parameters, agent.named_buffers
+    return {name for named in kinds for name, _ in named(remove_duplicate=False)}

@@ -1,0 +1,61 @@
+"""The settings that a user's loop changes, through `Learner.set`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torchbeast.config import SETTABLE, Config
+from torchbeast.errors import UsageError, did_you_mean
+from torchbeast.learning.update import Updater
+from torchbeast.presets import unused_settings
+from torchbeast.runs.changes import changes_from
+
+
+class LoopSettings:
+    def __init__(self, config: Config, updater: Updater) -> None:
+        self.at_start = self.current = config
+        self.changed: dict[str, Any] = {}
+        self._updater, self._of_agent = updater, updater.agent.config
+
+    def set(self, settings: Mapping[str, Any]) -> None:
+        """Checks and converts them as flags are. It changes all of them or none."""
+        for name in settings.keys() - SETTABLE:
+            hint = did_you_mean(name, SETTABLE) * (name not in Config.model_fields)
+            raise UsageError(
+                f"{name} cannot change in a run.{hint} These can: {', '.join(SETTABLE)}."
+            )
+        given = Config(**settings)
+        for warning in unused_settings(given, self.current):
+            raise UsageError(warning)
+        # As with a rate that is written into the optimiser.
+        holds = (
+            {"lr_schedule": "constant", "warmup_steps": 0} if "learning_rate" in settings else {}
+        )
+        self._apply(holds | given.model_dump(exclude_unset=True))
+
+    def follow_agent(self) -> None:
+        """An assignment to `agent.config` counts as a `set`."""
+        before, now = self._of_agent, self._updater.agent.config
+        if now is not before and isinstance(now, Config) and isinstance(before, Config):
+            self.set({name: value for name, value in now if value != getattr(before, name)})
+
+    def restore(self, checkpoint: Mapping[str, Any]) -> None:
+        """What the loop had set goes on, unless this start gives that setting a new value."""
+        new = changes_from(checkpoint["flags"], self.at_start, ())
+        self._apply({k: it for k, it in checkpoint.get("set_by_loop", {}).items() if k not in new})
+
+    def as_columns(self) -> dict[str, float]:
+        return {
+            f"settings/{name}": value
+            for name, value in self.changed.items()
+            if isinstance(value, int | float)
+        }
+
+    def _apply(self, values: dict[str, Any]) -> None:
+        self.changed = self.changed | values
+        self.current = self.current.model_copy(update=values)
+        self._updater.configure(self.current, has_new_rate="learning_rate" in values)
+        agent = self._updater.agent
+        if isinstance(agent.config, Config):
+            agent.config = self._of_agent = agent.config.model_copy(update=values)
+        if agent.normalizers is not None:
+            agent.normalizers.discount = self.current.discounting
