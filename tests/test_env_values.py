@@ -23,14 +23,20 @@ from torchbeast.__main__ import main
 from torchbeast.envs.observations import ObservationFormat
 
 
+class Adapter(envs.Counter):
+    def __init__(self, inner):
+        self._inner, self.reset, self.step = inner, inner.reset, inner.step
+
+
 @pytest.mark.parametrize(
     "wrap",
     [
+        Adapter,
         lambda env: env,
         lambda env: wrappers.TimeLimit(env, 99),
         lambda env: SyncVectorEnv([lambda: env]),
     ],
-    ids=["bare", "wrapped", "vector"],
+    ids=["adapter", "bare", "wrapped", "vector"],
 )
 def test_one_object_for_several_envs_is_refused(small, wrap):
     shared = envs.Counter(length=10)

@@ -149,11 +149,11 @@ def test_methods_that_are_assigned_to_our_classes_are_used(make_learner, monkeyp
 
 
 class Stateful(Uniform):
-    noise = 0.0
+    noise = (0.0,)
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
-        self.counts = [0]
+        self.counts, self.scale = [0], abs
 
     def get_extra_state(self):
         return self.counts
@@ -163,15 +163,19 @@ class Stateful(Uniform):
 
     def forward(self, step, state):
         output, state = super().forward(step, state)
-        seen = torch.tensor([self.counts[0], self.noise]).expand(*step.first.shape, 2)
+        seen = torch.tensor([self.counts[0], self.scale(self.noise[0])]).expand(
+            *step.first.shape, 2
+        )
         return output._replace(extras=seen), state
 
 
 def test_acting_has_the_whole_state_dict_and_assigned_numbers(make_learner):
     with make_learner(envs.Counter, Stateful, xpid="run") as learner:
         take(learner, 1)
-        learner.agent.counts[0], learner.agent.noise = 7, 0.5
+        learner.agent.counts[0], learner.agent.noise = 7, [0.5]
         assert take(learner, 9)[-1].extras[-1, 0].tolist() == [7, 0.5]
+        learner.agent.scale = math.ceil
+        assert take(learner, 9)[-1].extras[-1, 0].tolist() == [7, 1]
     with make_learner(envs.Counter, Stateful, xpid="run") as learner:
         assert take(learner, 1)[0].extras[0, 0].tolist() == [7, 0]
 
@@ -228,6 +232,7 @@ def test_a_vector_is_logged_as_its_mean_and_a_histogram(make_learner):
     with make_learner(envs.Counter, Tiny) as learner:
         loss = learner.agent.loss(take(learner, 1)[0])[0]
         learner.log(x=torch.arange(5.0, requires_grad=True), y=[1, 2], own=loss)
+        learner.log(near=[0.3, 0.1 + 0.2])
         with pytest.raises(torchbeast.UsageError, match="takes numbers, but z is 'text'"):
             learner.log(z="text")
     assert [learner.metrics[name] for name in ("x", "y", "own")] == [2, 1.5, loss.item()]

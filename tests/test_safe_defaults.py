@@ -88,6 +88,31 @@ def test_nothing_is_imported_from_a_run_directory(theirs, monkeypatch, capsys, f
         assert f"give --agent {name}" in refusal_of(capsys, command, run_dir)
 
 
+@pytest.mark.parametrize("name", ["extra:make.<partial>", "__main__:os.mkdir"])
+def test_a_resume_checks_the_names_of_scripts_too(theirs, small, monkeypatch, name):
+    (theirs(env=name) / "extra.py").write_text("raise SystemExit('it ran')")
+    monkeypatch.chdir(small["savedir"] / "theirs")
+    monkeypatch.setattr(sys.modules["__main__"], "os", os, raising=False)
+    with pytest.raises(torchbeast.UsageError, match="code of its author's choosing"):
+        torchbeast.train(xpid="theirs", total_steps=99, **small)
+
+
+def test_a_run_that_saved_its_secret_resumes_as_the_same_task(theirs, small):
+    run_dir = theirs(env="test_safe_defaults:needy", env_kwargs=SECRETS | {"length": 7})
+    torchbeast.train(xpid="theirs", total_steps=60, **small)
+    assert "hunter2" not in (run_dir / "meta.json").read_text()
+    assert "env_kwargs" not in (run_dir / "out.log").read_text()
+
+
+def test_options_go_on_with_their_secret_given_again(make_learner):
+    settings = {"xpid": "run", "env_options": {"level": 0, "api_key": "hunter2"}}
+    with make_learner(envs.Obedient, **settings) as learner:
+        next(learner.rollouts())
+        learner.env_options = {**learner.env_options, "level": 7}
+    with make_learner(envs.Obedient, **settings) as learner:
+        assert learner.env_options == {"level": 7, "api_key": "hunter2"}
+
+
 def test_a_saved_run_sends_no_file_to_its_own_server(theirs, tmp_path, capsys):
     (token := tmp_path / "token").write_text("private")
     run_dir = theirs(env_servers=[f"unix:{tmp_path}/s"], token_file=str(token), num_servers=None)

@@ -9,12 +9,13 @@ import signal
 import subprocess
 import sys
 import threading
+import types
 
 import pytest
 import torch
 from gymnasium.vector import SyncVectorEnv
 from support import envs
-from support.agents import Uniform
+from support.agents import Tiny, Uniform
 from support.checks import read_log, take, take_until_each_env_has
 from support.commands import DEADLINE, command, run
 from support.serving import serving
@@ -25,6 +26,7 @@ from torchbeast.command_line import parse_flags
 from torchbeast.config_file import with_file
 from torchbeast.runs.files import save_error
 from torchbeast.runs.log_files import LogFiles
+from torchbeast.runs.lost_episodes import LostEpisodes
 
 
 def meta(run_dir):
@@ -87,6 +89,37 @@ def test_an_env_that_mostly_fails_ends_the_run_with_its_error(train, small, tota
     with pytest.raises(torchbeast.EnvError, match=r"(?s)survivors.*the simulator has gone"):
         train(Flaky, Uniform, env_kwargs={"share": 0.9}, total_steps=total_steps, preset="default")
     assert not meta(small["savedir"] / "my run")["successful"]
+
+
+def test_a_retry_does_not_make_a_failed_run_successful(train, small):
+    settings = {"env_kwargs": {"share": 0.9}, "total_steps": 200, "preset": "default"}
+    for _ in range(2):
+        with pytest.raises(torchbeast.EnvError, match="to faults"):
+            train(Flaky, Uniform, **settings)
+        assert not meta(small["savedir"] / "my run")["successful"]
+
+
+def test_faults_that_each_cut_many_episodes_end_the_run():
+    counts = dict.fromkeys(["lost_episodes", "episodes", "steps", "env_faults", "server_faults"], 0)
+    watch = LostEpisodes(256, metrics := types.SimpleNamespace(last_fault="", **counts))
+    for _ in range(20):
+        assert watch.check(is_last=False) is None
+        for name, more in {
+            "lost_episodes": 64,
+            "episodes": 6,
+            "steps": 3000,
+            "env_faults": 1,
+        }.items():
+            setattr(metrics, name, getattr(metrics, name) + more)
+    assert "1280 of the last 1400" in str(watch.check(is_last=False))
+
+
+def test_an_agent_that_only_real_observations_suit_is_saved(train):
+    class Logarithmic(Tiny):
+        def forward(self, step, state):
+            return super().forward(step._replace(observation=step.observation.log1p()), state)
+
+    assert (train(envs.Counter, Logarithmic).run_dir / "model.tar").exists()
 
 
 def test_rare_faults_are_survived_and_every_score_names_them(train, capsys):

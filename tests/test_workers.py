@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import random
 import signal
+import socket
 import sys
 import tempfile
 import threading
@@ -163,6 +164,14 @@ def test_the_temporary_folder_may_have_a_long_name(make_learner, monkeypatch, tm
     monkeypatch.setattr(tempfile, "tempdir", None)
     with make_learner(envs.Counter, Uniform, num_servers=1, transport=transport) as learner:
         assert_exact(take(learner, 2))
+
+
+def test_a_script_may_give_its_sockets_a_timeout(served):
+    socket.setdefaulttimeout(30)
+    try:
+        assert_exact(served(envs.Counter))
+    finally:
+        socket.setdefaulttimeout(None)
 
 
 def test_a_crash_on_a_server_ends_that_group_alone(make_learner, tmp_path):

@@ -63,7 +63,9 @@ def spell_switches(argv: Sequence[str], model: type[Settings]) -> list[str]:
     for word in argv:
         flag, equals, value = word.partition("=")
         for part in [flag, value] if equals and flag in switches else [word]:
-            if words[-1:] and words[-1] in switches and part.lower() in _YES + _NO:
+            # A run may be named 0 or 1.
+            known = _YES + _NO if equals or "xpid" in model.model_fields else (_YES[0], _NO[0])
+            if words[-1:] and words[-1] in switches and part.lower() in known:
                 words[-1] = words[-1] if part.lower() in _YES else f"--no-{words[-1][2:]}"
             else:
                 words.append(part)

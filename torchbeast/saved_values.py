@@ -39,9 +39,11 @@ def from_saved(value: Any, depth: int = 0) -> Any:
             raise ValueError(f"{tag}: {error}") from None
     if type(value) in (list, tuple):
         return type(value)(map(convert, value))
-    # NumPy's float64 is a float.
-    if value is None or type(value) in (bool, int, str) or isinstance(value, float):
-        return float(value) if isinstance(value, float) else value
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    # A scalar of NumPy's, which --help should not wait for.
+    if type(value).__module__ == "numpy" and type(value).__name__ != "ndarray":
+        return convert(value.item())
     raise ValueError(
         f"a {type(value).__name__} cannot be saved with the run. Use numbers, text, lists, "
         "tuples and dicts, or build it in your own function"
@@ -63,6 +65,17 @@ def to_saved(value: Any) -> Any:
     if isinstance(value, str):
         return _IN_URL.sub(lambda found: (found[1] or found[2]) + HIDDEN, value)
     return value
+
+
+def comparable(value: Any) -> Any:
+    """Equal for a value and for what this version, or 1.0 with its plain JSON, saved of it."""
+
+    def as_json(part: Any) -> Any:
+        if isinstance(part, dict):
+            return {str(key): as_json(it) for key, it in part.items()}
+        return list(map(as_json, part)) if isinstance(part, list | tuple) else part
+
+    return to_saved(as_json(from_saved(value)))
 
 
 def check_is_json(value: Any) -> None:
@@ -99,7 +112,14 @@ def with_secrets(saved: Any, given: Any) -> Any:
 
     if not (isinstance(saved, Mapping) and isinstance(given, Mapping) and only_fills(saved, given)):
         return given
-    return {**saved, **{key: with_secrets(saved[key], part) for key, part in given.items()}}
+    return filled_from(saved, given)
+
+
+def filled_from(saved: Any, source: Any) -> Any:
+    """`saved`, with each secret that it lacks taken from the same place in `source`."""
+    if isinstance(saved, Mapping) and isinstance(source, Mapping):
+        return {k: filled_from(it, source[k]) if k in source else it for k, it in saved.items()}
+    return source if hidden_keys(saved) else saved
 
 
 def _is_secret(key: Any, value: Any) -> bool:

@@ -9,11 +9,11 @@ from torchbeast.acting.actor import Actor
 from torchbeast.acting.devices import Devices
 from torchbeast.acting.fleet import Fleet
 from torchbeast.acting.native_actor import NativeActor
-from torchbeast.acting.offers import Offer
 from torchbeast.acting.probes import find_heads, has_diverged, make_greedy
 from torchbeast.acting.schedules import ThreadedActor, TurnTakingActor
 from torchbeast.agents.agent import Agent, overrides
 from torchbeast.agents.building import build_agent, custom_agent
+from torchbeast.agents.data import Rollout
 from torchbeast.agents.tuning import tuned
 from torchbeast.announcement import announce
 from torchbeast.collective.backends import choose_device
@@ -125,7 +125,7 @@ def wire(
     settings = LoopSettings(config, updater)
     run = Run(path, settings, updater, metrics, consensus, world(), record, fleet.journal, symptoms)
     run.spaces = offer.to_saved() | {"vector_size": fleet.vector_size}
-    run.has_diverged = functools.partial(_has_diverged, actor, offer, devices, config.deterministic)
+    run.has_diverged = functools.partial(_has_diverged, actor, devices, config.deterministic)
     if saved:
         run.restore(saved)
     if config.eval_interval:
@@ -141,10 +141,12 @@ def wire(
     return agent, actor, run
 
 
-def _has_diverged(actor: Actor, offer: Offer, devices: Devices, is_deterministic: bool) -> bool:
+def _has_diverged(
+    actor: Actor, devices: Devices, is_deterministic: bool, rollout: Rollout | None
+) -> bool:
     # Otherwise acting is drawing from the same stream meanwhile, and must not be set back.
     with compute.forked_rng(devices.acting, is_deterministic):
-        return has_diverged(actor.copy_agent(), offer, devices.acting)
+        return has_diverged(actor.copy_agent(), rollout, devices.acting)
 
 
 def _fitted_and_built(

@@ -1,19 +1,23 @@
 """The copy of the agent that acts, and how it follows what is done to the learner's."""
 
 import copy
+import math
 import operator
 from typing import Any
 
 import numpy as np
+import optree
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from torchbeast.agents.agent import Agent
 from torchbeast.config import Config
 from torchbeast.errors import UsageError
 from torchbeast.learning.compute import weights_of
 
-_SIMPLE = bool, int, float, str, type(None), np.generic, Config
+_SCALARS = bool, int, float, str, np.generic, Config
+# More would be a store of data, such as a replay buffer, and no setting.
+_MOST_VALUES = 2**16
 
 
 class ActingCopy:
@@ -55,12 +59,17 @@ class ActingCopy:
             if len(now) == len(before) and all(map(operator.is_, now.values(), before.values())):
                 continue
             changed = {k: it for k, it in now.items() if before.get(k, now) is not it}
-            simple = {k: it for k, it in changed.items() if isinstance(it, _SIMPLE)}
-            methods = (k for k in {*changed, *before.keys() - now} if _is_method(module, k))
-            is_enough &= not any(methods) and "greedy" not in changed
-            # Beside a layer's new tensor, a number is likely the key of a cache.
+            simple = {k: it for k, it in changed.items() if _is_simple(it)}
+            # A new method or function, or the end of one.
+            were = (
+                before.get(k, getattr(type(module), k, None))
+                for k in {*changed, *before.keys() - now}
+            )
+            is_enough &= not any(map(callable, were)) and "greedy" not in changed
+            # Beside a layer's new large tensor, a number is likely the key of a cache.
             if module is self._source or len(simple) == len(changed):
-                vars(self._modules[at]).update(simple, training=False)
+                copies = optree.tree_map(self._copy_leaf, simple)
+                vars(self._modules[at]).update(copies, training=False)
             self._attributes[at] = dict(now)
         return is_enough
 
@@ -87,6 +96,11 @@ class ActingCopy:
             with torch.inference_mode():
                 agent.load_state_dict(state)
 
+    def _copy_leaf(self, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.to(self._device, copy=True)
+        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
     def _describe_layers(self) -> list[Any]:
         return [
             (
@@ -101,8 +115,15 @@ class ActingCopy:
         ] + [type(self._source).act, nn.modules.module._has_any_global_hook()]
 
 
-def _is_method(module: nn.Module, name: str) -> bool:
-    return callable(getattr(type(module), name, None))
+def _is_simple(value: Any) -> bool:
+    """Whether it is a few numbers or words, in any nest."""
+    count = 0
+    for leaf in optree.tree_iter(value):
+        is_array = type(leaf) is np.ndarray or (type(leaf) is Tensor and not leaf.requires_grad)
+        count += math.prod(leaf.shape) if is_array else 1
+        if count > _MOST_VALUES or not (is_array or isinstance(leaf, _SCALARS)):
+            return False
+    return True
 
 
 def _tensor_names(agent: Agent) -> set[str]:

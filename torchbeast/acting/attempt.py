@@ -17,6 +17,7 @@ from torchbeast.acting.trouble import Trouble
 from torchbeast.config import Config
 from torchbeast.envs import protocol
 from torchbeast.envs.faults import describe_envs
+from torchbeast.envs.tasks import is_same_env
 from torchbeast.errors import EnvError, UsageError
 from torchbeast.journal import Journal
 
@@ -104,7 +105,8 @@ class Attempt:
 
     async def _open_groups(self) -> None:
         await self._in_time("its envs", self._host.reach())
-        if (served := self._host.env_name) not in (None, env := self._commons.config.env):
+        served, env = self._host.env_name, self._commons.config.env
+        if served is not None and not is_same_env(served, env):
             words = f"It serves {served}, not {env}. For both as tasks, give every server both."
             raise Trouble(words, Ending.REFUSAL)
         self.is_reached = True

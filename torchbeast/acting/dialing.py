@@ -20,7 +20,7 @@ from torchbeast.envs import batched_env_pb2_grpc as service
 from torchbeast.envs import protocol, rpcenv
 from torchbeast.envs.access import Access, read_access
 from torchbeast.envs.addresses import check_owner, list_servers_once_saved
-from torchbeast.envs.tasks import Tasks
+from torchbeast.envs.tasks import is_same_env
 from torchbeast.errors import UsageError
 from torchbeast.journal import printable
 
@@ -89,13 +89,9 @@ def ask_env_names(config: Config) -> dict[str, str]:
 def choose_env(served: Mapping[str, str], wanted: str | None, is_named: bool) -> str:
     """Of what each server runs: the `wanted` env, or else that of most, unless it `is_named`."""
 
-    def short(env: str) -> list[str]:
-        # Hosts may keep one env in different modules.
-        return [name.rpartition(":")[2] for name in Tasks.names_in(env)]
-
     # A 2019 server does not say what it serves, so the user may.
     names = [wanted or name if name == rpcenv.ENV_NAME else name for name in served.values()]
-    if same := [name for name in names if wanted and short(name) == short(wanted)]:
+    if same := [name for name in names if wanted and is_same_env(name, wanted)]:
         return wanted if wanted in same else statistics.mode(same)
     if is_named:
         raise UsageError(

@@ -1,4 +1,4 @@
-"""Questions about an agent that a made-up step can answer."""
+"""Questions about an agent that a trial step can answer."""
 
 import copy
 import functools
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torchbeast.acting.layout import made_up_step, to_device
 from torchbeast.acting.offers import Offer
 from torchbeast.agents.agent import Agent, overrides
-from torchbeast.agents.data import Nest, Step
+from torchbeast.agents.data import Nest, Rollout, Step
 from torchbeast.agents.greedy import greedily
 from torchbeast.errors import UsageError
 from torchbeast.learning.compute import forked_rng
@@ -53,14 +53,21 @@ def make_greedy(agent: Agent, offer: Offer, device: torch.device) -> None:
                 break
 
 
-def has_diverged(agent: Agent, offer: Offer, device: torch.device) -> bool:
-    """Whether a parameter is NaN, or the policy is not finite. `agent` must be a copy for this."""
+def has_diverged(agent: Agent, rollout: Rollout | None, device: torch.device) -> bool:
+    """Whether a parameter is NaN, or the policy is not finite on a row that it once answered.
+
+    `agent` must be a copy for this.
+    """
     # Minus infinity may be there to rule an action out.
     if any(parameter.isnan().any() for parameter in agent.parameters()):
         return True
+    if rollout is None:
+        return False
+    few = rollout.columns(slice(_ROWS))
+    inputs = to_device((optree.tree_map(lambda leaf: leaf[:1], few.steps), few.state), device)
     try:
         with torch.inference_mode():
-            (_, log_prob, _), _ = agent.act(*_inputs(agent, offer, device))
+            (_, log_prob, _), _ = agent.act(*optree.tree_map(torch.clone, inputs))
         return not log_prob.isfinite().all()
     except Exception as error:
         # torch's distributions refuse such numbers. Any other error is not of the weights.

@@ -27,7 +27,7 @@ class ChildProcess:
     """Runs `python -m module`, which makes a `Parent`, until `close` or this process's death."""
 
     def __init__(self, module: str, orders: Any) -> None:
-        self.control, theirs = message_sockets()
+        self.control, theirs = socket_pair(keeps_messages_apart=True)
         self.control.setblocking(False)
         with contextlib.ExitStack() as undo:
             undo.enter_context(theirs)
@@ -110,9 +110,14 @@ class Parent:
             self.control.send(json.dumps(fields).encode(), socket.MSG_DONTWAIT)
 
 
-def message_sockets() -> tuple[socket.socket, socket.socket]:
-    """A pair that keeps messages apart."""
-    return socket.socketpair(type=socket.SOCK_SEQPACKET)
+def socket_pair(keeps_messages_apart: bool) -> tuple[socket.socket, socket.socket]:
+    pair = socket.socketpair(
+        type=socket.SOCK_SEQPACKET if keeps_messages_apart else socket.SOCK_STREAM
+    )
+    # Whatever a user's `socket.setdefaulttimeout` says.
+    for each in pair:
+        each.setblocking(True)
+    return pair
 
 
 def exit_status_of(pid: int) -> int | None:

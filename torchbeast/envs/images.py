@@ -14,6 +14,7 @@ from torchbeast.envs.spaces import AnySpace, flatten_space
 # The least that a 3x3 convolution takes, and the least that the Nature CNN does.
 SMALLEST_SIDE, SMALLEST_NATURE_SIDE = 3, 36
 _MOST_COLOURS = 4
+_MOST_ASPECT = 1.25
 # The attribute of a Box that holds its run's --channels.
 _MARK = "torchbeast_channels"
 _of_unmarked_boxes = ContextVar("channels", default="auto")
@@ -89,8 +90,9 @@ def describe_images(observation_space: AnySpace) -> list[str]:
     words = []
     for leaf in flatten_space(observation_space, "observation")[0]:
         if (layout := layout_of(leaf.space)) and image_side(leaf.space) >= SMALLEST_SIDE:
-            is_tie = leaf.shape == (layout.width,) * 3 and getattr(leaf.space, _MARK, "") == "auto"
-            words.append(f"{leaf.name} is {layout}{' (or give --channels first)' * is_tie}")
+            is_unsure = _is_guessed(leaf.shape) and getattr(leaf.space, _MARK, "") == "auto"
+            hint = f" (or give --channels {'last' if layout.height_axis else 'first'})"
+            words.append(f"{leaf.name} is {layout}{hint * is_unsure}")
     return words
 
 
@@ -102,10 +104,17 @@ def _has_channels_last(shape: tuple[int, ...], channels: str) -> bool:
         return first == middle or last < first
     if middle == last:
         return False
-    if min(first, last) <= _MOST_COLOURS:
-        return last < first
-    # A board is nearer to a square than its side is to the number of its planes.
-    return abs(math.log(first / middle)) < abs(math.log(last / middle))
+    # A board is nearly square, as those of Connect Four and xiangqi are.
+    if_last, if_first = (max(end / middle, middle / end) for end in (first, last))
+    if min(first, last) > _MOST_COLOURS and min(if_last, if_first) <= _MOST_ASPECT:
+        return if_last < if_first
+    return last < first
+
+
+def _is_guessed(shape: tuple[int, ...]) -> bool:
+    if len(shape) != 3 or shape[1] in shape[::2]:
+        return shape == shape[:1] * 3
+    return min(shape[::2]) > _MOST_COLOURS
 
 
 def _boxes_in(space: AnySpace) -> Iterator[spaces.Box]:

@@ -1,6 +1,7 @@
 """Which of the several envs in --env each index runs."""
 
 import collections
+import re
 from typing import NamedTuple
 
 from torchbeast.errors import UsageError
@@ -38,3 +39,12 @@ class Tasks(NamedTuple):
 
     def of(self, env_id: int) -> int:
         return (env_id - self.first_env) // self.run_length % len(self.names)
+
+
+def is_same_env(one: str, other: str) -> bool:
+    """An id is the same with or without the module that registers it."""
+
+    def short(env: str) -> list[str]:
+        return [re.sub(r"^[\w.]+:(?=.*[-/])", "", name.strip()) for name in env.split(",")]
+
+    return short(one) == short(other)

@@ -13,7 +13,7 @@ from torchbeast.envs.child_process import (
     ChildProcess,
     describe_exit,
     kill_process_group,
-    message_sockets,
+    socket_pair,
 )
 from torchbeast.envs.protocol import MAX_FAULT_BYTES
 from torchbeast.errors import EnvError
@@ -37,7 +37,8 @@ class ForkServer:
 
     def start_worker(self, kind: bytes, memory: int | None = None) -> "Worker":
         """With `memory`, a file's descriptor, the group's steps go through that."""
-        (link, their_link), (control, their_control) = socket.socketpair(), message_sockets()
+        link, their_link = socket_pair(keeps_messages_apart=False)
+        control, their_control = socket_pair(keeps_messages_apart=True)
         with self._lock, their_link, their_control:
             self._workers = [worker for worker in self._workers if not worker.close_if_done()]
             self._workers.append(worker := Worker(link, control))

@@ -1,9 +1,9 @@
 """Looks inside an env for what a run cannot keep true: shared objects and running statistics."""
 
-from collections.abc import Iterator
 from typing import Any
 
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from gymnasium import Env
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from torchbeast.errors import UsageError
 
@@ -17,7 +17,7 @@ _layers_in_use: dict[int, Any] = {}
 
 def claim(env: Any, name: str) -> list[int]:
     """Refuses an env that is, or wraps, one in use. Returns what `release` takes."""
-    layers = list(_layers_of(env))
+    layers = _layers_of(env)
     own = {id(layer): layer for layer in layers}
     if len(own) < len(layers) or not own.keys().isdisjoint(_layers_in_use):
         raise UsageError(
@@ -35,7 +35,7 @@ def release(claimed: list[int]) -> None:
 
 def check_statistics(env: Any, name: str) -> list[str]:
     """Refuses statistics that the policy depends on. Returns notes on any others."""
-    layers = list(_layers_of(env))
+    layers = _layers_of(env)
     for layer in layers:
         if _values_of(layer, "obs_rms") and any(_values_of(layer, "_update_running_mean") or [1]):
             raise UsageError(
@@ -46,17 +46,24 @@ def check_statistics(env: Any, name: str) -> list[str]:
     return [_SCALED_RETURNS] * any(_values_of(layer, "return_rms") for layer in layers)
 
 
-def _layers_of(env: Any) -> Iterator[Any]:
-    yield env
-    inner = env.envs if isinstance(env, SyncVectorEnv) else _values_of(env, "env")[:1]
-    for each in inner:
-        if each is not env and callable(getattr(each, "step", None)):
-            yield from _layers_of(each)
+def _layers_of(env: Any) -> list[Any]:
+    """It and the envs that it holds. One is listed twice only if two of a vector env hold it."""
+    layers, seen = [env], {id(env)}
+    members = []
+    for layer in layers:
+        if isinstance(layer, SyncVectorEnv):
+            members += [each for member in layer.envs for each in _layers_of(member)]
+        for name, part in getattr(layer, "__dict__", {}).items():
+            is_env = isinstance(part, Env | VectorEnv) or (name == "env" and hasattr(part, "step"))
+            if is_env and id(part) not in seen:
+                seen.add(id(part))
+                layers.append(part)
+    return layers + members
 
 
 def _values_of(layer: Any, name: str) -> list[Any]:
     """Of its own attribute, or of that of each env in its subprocesses."""
-    if isinstance(layer, AsyncVectorEnv) and name != "env":
+    if isinstance(layer, AsyncVectorEnv):
         return list(layer.get_attr(name)) if all(layer.call("has_wrapper_attr", name)) else []
     attributes = getattr(layer, "__dict__", {})
     return [attributes[name]] if name in attributes else []

@@ -21,7 +21,7 @@ from torchbeast.config import Config
 from torchbeast.envs import rpcenv
 from torchbeast.envs.addresses import list_servers
 from torchbeast.envs.factory import EnvFactory
-from torchbeast.envs.tasks import Tasks
+from torchbeast.envs.tasks import Tasks, is_same_env
 from torchbeast.errors import UsageError
 from torchbeast.evaluation.episodes import Exam, play
 from torchbeast.evaluation.scores import count_envs, summarise
@@ -137,7 +137,8 @@ def _on_servers(config: Config, command: EvalCommand) -> Config:
     for silent in (at for at in list_servers(config.env_servers) if at not in answers):
         _tell(f"The server at {silent} does not answer, so it plays no episode.")
     served = choose_env(answers, config.env, bool(command.env))
-    for other in [at for at, name in answers.items() if name not in (served, rpcenv.ENV_NAME)]:
+    named = {at: name for at, name in answers.items() if name != rpcenv.ENV_NAME}
+    for other in [at for at, name in named.items() if not is_same_env(name, served)]:
         _tell(f"The server at {other} serves {answers.pop(other)}, so it plays no episode.")
     return config.model_copy(update={"env": served, "env_servers": tuple(answers)})
 

@@ -10,6 +10,7 @@ from typing import Any
 from torchbeast.runs.checkpoints import load_checkpoint, save_checkpoint
 from torchbeast.runs.directory import BEST, CHECKPOINT, RECENT
 from torchbeast.runs.files import remove_partial_files, replace_atomically
+from torchbeast.saved_values import comparable
 
 EARLIER = "earlier"
 
@@ -63,4 +64,4 @@ def _scoring(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that two scores must share to be compared."""
     evaluation = ["eval_env_options", "eval_greedy", "eval_max_episode_steps"]
     own = evaluation if flags.get("eval_interval") else ["env_options"]
-    return {name: flags.get(name) or None for name in ("env", "env_kwargs", *own)}
+    return {name: comparable(flags.get(name) or None) for name in ("env", "env_kwargs", *own)}

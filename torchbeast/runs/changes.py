@@ -1,12 +1,14 @@
 """The settings that a resume changes."""
 
+import json
+import shlex
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from torchbeast.config import AccessSettings, Config, EvaluationSettings
 from torchbeast.errors import UsageError
-from torchbeast.saved_values import hidden_keys
+from torchbeast.saved_values import HIDDEN, comparable, filled_from, hidden_keys, to_saved
 
 # These say which run it is, where it ran and what it wrote, and not what was tried.
 INCIDENTAL = {
@@ -29,9 +31,9 @@ def changes_from(saved: Mapping[str, Any], config: Config, given: Collection[str
     for settings in (before, after):
         settings["num_learners"] = settings["num_learners"] or 1
     return {
-        name: [before[name], value]
+        name: [to_saved(before[name]), value]
         for name, value in after.items()
-        if value != before[name] and (name in saved or name in given)
+        if comparable(value) != comparable(before[name]) and (name in saved or name in given)
     }
 
 
@@ -52,10 +54,16 @@ def refuse_if_finished(changes: Changes, config: Config, steps: int, path: Path)
 def has_same_task(saved: Mapping[str, Any], config: Config) -> bool:
     """Whether the returns of a run with the `saved` settings count for this one."""
     now = config.model_dump(mode="json", include={"env", "env_kwargs"})
-    return all(saved.get(name, value) == value for name, value in now.items())
+    return all(comparable(saved.get(name, it)) == comparable(it) for name, it in now.items())
 
 
 def resumed_options(config: Config, saved: Mapping[str, Any], last: Any) -> dict[str, Any]:
     """The `last` options of a run with the `saved` settings go on, unless others are given."""
-    goes_on = last is not None and config.env_options == saved.get("env_options")
-    return last if goes_on and not hidden_keys(last) else config.env_options
+    if last is None or comparable(config.env_options) != comparable(saved.get("env_options")):
+        return config.env_options
+    if keys := hidden_keys(options := filled_from(last, config.env_options)):
+        raise UsageError(
+            f"The run did not save the secret {keys[0]} of its last options. Give them again: "
+            f"--env_options {shlex.quote(json.dumps(last))}, with its value in place of {HIDDEN}."
+        )
+    return options

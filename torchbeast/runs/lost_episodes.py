@@ -21,19 +21,21 @@ class LostEpisodes:
         self._num_envs, self._metrics = num_envs, metrics
         self._start = self._counts()
 
-    def check(self, is_last: bool) -> None:
+    def check(self, is_last: bool) -> EnvError | None:
+        """Returns the error that should end the run, if any."""
         lost, ended, steps, faults = map(operator.sub, self._counts(), self._start)
         fewest, share = _AT_THE_END if is_last else _WHILE_RUNNING
         # The episodes that are under way may yet end.
         is_most = lost > share * (lost + ended + self._num_envs * (not is_last or not ended))
-        is_fatal = is_most and faults >= max(fewest, steps / _RARE_STEPS)
-        if is_fatal or lost + ended >= max(_WINDOW_EPISODES, 4 * self._num_envs):
-            self._start = self._counts()
-        if is_fatal:
-            raise EnvError(
+        if not (is_most and faults >= steps / _RARE_STEPS):
+            if lost + ended >= max(_WINDOW_EPISODES, 4 * self._num_envs):
+                self._start = self._counts()
+        elif faults >= fewest:
+            return EnvError(
                 f"{lost} of the last {lost + ended} episodes were lost to faults, so a score "
                 f"would count only the survivors. The last time, {self._metrics.last_fault}"
             )
+        return None
 
     def _counts(self) -> tuple[int, int, int, int]:
         metrics = self._metrics

@@ -56,7 +56,7 @@ class Run:
         self.env_options = settings.at_start.env_options
         # Takes a function that says when to stop. Returns columns for the log, or None if stopped.
         self.examiner: Callable[[Callable[[], bool]], dict[str, float] | None] | None = None
-        self.has_diverged: Callable[[], bool] = lambda: False
+        self.has_diverged: Callable[[Rollout | None], bool] = lambda _: False
         self.spaces: dict[str, Any] = {}  # For what opens the checkpoint with no env at hand.
         self.trace: Trace | None = None
         self._evaluated_at = metrics.steps
@@ -65,7 +65,11 @@ class Run:
         self._journal = journal
         # Another rank's messages wait for the next row to reach rank 0.
         self._unsent: deque[Message] = deque(maxlen=MAX_MESSAGES)
-        self._owes_sync = self._has_taken_in = self._missed_an_evaluation = False
+        self._last_rollout: Rollout | None = None
+        self._owes_sync = self._missed_an_evaluation = False
+        # What all learners have found wrong together. It is raised once they have saved.
+        self._failure: EnvError | None = None
+        self._failed_at: int | None = None  # The step at which faults last ended the run.
         self._skips_in_a_row = 0
         self._symptoms = symptoms
         self._lost_episodes = LostEpisodes(self.config.num_actors, metrics)
@@ -96,6 +100,8 @@ class Run:
         self._evaluated_at = saved.get("evaluated_at", self._evaluated_at)
         # Not meta.json's: a start that was killed may have left newer ones there.
         self.env_options = resumed_options(self.config, saved["flags"], saved["env_options"])
+        self._missed_an_evaluation = saved.get("missed_an_evaluation", False)
+        self._failed_at = saved.get("failed_at")
         self.settings.restore(saved)
 
     def say(self, message: str, level: int = logging.INFO) -> None:
@@ -122,7 +128,7 @@ class Run:
         self.metrics.add_times(times)
         self.metrics.add_rollout(summary, rollout.env_id)
         self._symptoms.add_rollout(rollout)
-        self._owes_sync = self._has_taken_in = True
+        self._owes_sync, self._last_rollout = True, rollout
         if self.trace:
             self.trace.note_rollout()
         self.metrics.add_info(rollout.steps.info, self.config.info_keys)
@@ -174,6 +180,8 @@ class Run:
             raise UsageError("This run has disable_checkpoint, so it cannot save.")
         if self._learners.size == 1 or not self._updater.strategy.is_replicated:
             self._updater.strategy.sync()
+            if self._consensus.is_anyone_leaving:
+                return  # All will save as they leave.
             self._write_row(self._learners)
         self._save()
 
@@ -196,13 +204,14 @@ class Run:
             self._owes_sync = False
         if self._is_evaluation_due():
             self._evaluate()
-        if consensus.is_over:
+        if consensus.is_over or self._failure:
             return False
         if consensus.is_row_due:
             self._write_row(self._learners)
             if self.metrics.episodes - self._first_episode >= _EPISODES_WITHOUT_INFO:
                 self._warn_of_absent_info()
-            self._lost_episodes.check(is_last=False)
+            if self._has_lost_too_many(is_last=False):
+                return False
         # Steps that were skipped may be the start of a divergence.
         is_unsure = self._skips_in_a_row and strategy.is_replicated
         if consensus.is_save_due and self.metrics.rollouts and not is_unsure:
@@ -223,6 +232,7 @@ class Run:
                 self._leave_together()
                 self._write_row_now(self._learners)
                 is_whole = True
+                self._has_lost_too_many(is_last=self.metrics.steps >= self.config.total_steps)
                 is_saved, has_diverged = self._save_last(has_diverged)
                 # No rank exits, which torchrun may take for a failure, before that is done.
                 self._learners.barrier()
@@ -246,12 +256,19 @@ class Run:
         self._warn_of_absent_info()
         if has_diverged:
             raise non_finite_weights()
-        if self.metrics.steps >= self.config.total_steps:
-            self._lost_episodes.check(is_last=True)
+        if self._failure:
+            raise self._failure
+        if self._failed_at == self.metrics.steps >= self.config.total_steps:
+            raise EnvError("This run lost too many episodes to faults. Start a new one.")
+
+    def _has_lost_too_many(self, is_last: bool) -> bool:
+        if error := self._lost_episodes.check(is_last):
+            self._failure, self._failed_at = error, self.metrics.steps
+        return error is not None
 
     def _is_evaluation_due(self) -> bool:
         interval, steps, consensus = self.config.eval_interval, self.metrics.steps, self._consensus
-        if not interval or consensus.is_interrupted or consensus.is_anyone_leaving:
+        if not interval or self._failure or consensus.is_interrupted or consensus.is_anyone_leaving:
             return False
         return self._owes_final_evaluation or steps // interval > self._evaluated_at // interval
 
@@ -263,9 +280,9 @@ class Run:
             self.say(f"Step {self.metrics.steps}: evaluation stopped. A resume makes it up.")
             return
         if not columns and self._owes_final_evaluation:
-            raise EnvError(
-                "The final evaluation failed, as the log says above. A resume tries again."
-            )
+            words = "The final evaluation failed, as the log says above. A resume tries again."
+            self._failure = EnvError(words)
+            return
         self._evaluated_at = self.metrics.steps
         self._missed_an_evaluation |= not columns
         if columns:
@@ -317,7 +334,7 @@ class Run:
     def _warn_of_absent_info(self) -> None:
         keys, self._awaited_info_keys = self._awaited_info_keys, ()
         for key in keys:
-            if self._has_taken_in and key not in self.metrics.seen_info_keys:
+            if self._last_rollout and key not in self.metrics.seen_info_keys:
                 words = f"No step has had info[{key!r}] yet. Check its spelling in --info_keys."
                 self.say(words, logging.WARNING)
 
@@ -327,7 +344,7 @@ class Run:
         if self.config.disable_checkpoint:
             return
         contents = self._checkpoint()
-        if self.has_diverged():
+        if self.has_diverged(self._last_rollout):
             raise non_finite_weights()
         if self._record:
             self._record.save(contents)
@@ -357,6 +374,8 @@ class Run:
             "counters": self.metrics.state_dict(),
             "env_options": to_saved(self.env_options),
             "evaluated_at": self._evaluated_at,
+            "missed_an_evaluation": self._missed_an_evaluation,
+            "failed_at": self._failed_at,
             "spaces": self.spaces,
         }
 

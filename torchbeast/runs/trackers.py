@@ -102,5 +102,8 @@ class Feed:
 
 
 def _binned(values: NDArray[Any]) -> Histogram:
-    counts, edges = np.histogram(values[np.isfinite(values)], _BINS)
+    finite = values[np.isfinite(values)]
+    low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
+    # NumPy's own edges would refuse values that differ only by rounding.
+    counts, edges = np.histogram(finite, np.linspace(low, high, _BINS + 1).clip(low, high))
     return Histogram(counts.tolist(), edges.tolist())

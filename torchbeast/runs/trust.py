@@ -5,6 +5,7 @@ import functools
 import importlib.machinery
 import importlib.util
 import os
+import re
 import shlex
 import site
 import sys
@@ -22,7 +23,9 @@ _LIST = "~/.config/torchbeast/named.txt"
 
 def remember(given: Mapping[str, Any]) -> None:
     """Records the code and the servers that the user has named, so that their runs open."""
-    entries = [_entry_of(name) for _, name in _code_names(given)] + _token_entries(given)
+    # No other program could import a lambda, or a part of this script.
+    names = (name for _, name in _code_names(given) if not re.search("<|^__main__:", name))
+    entries = [*map(_entry_of, names), *_token_entries(given)]
     if new := [entry for entry in dict.fromkeys(entries) if entry not in _read_list()]:
         # With no home to write to, the user names it again.
         with contextlib.suppress(OSError):
@@ -61,7 +64,7 @@ def _code_names(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """Each `module:name`, with its flag. An id alone runs only what is registered."""
     for flag in ("env", "agent"):
         for name in map(str.strip, str(settings.get(flag) or "").split(",")):
-            if ":" in name and "<" not in name and not name.startswith("__main__:"):
+            if ":" in name:
                 yield flag, name
 
 
@@ -80,7 +83,9 @@ def _danger_of(name: str, run_folder: Path) -> str | None:
     module, _, attribute = name.partition(":")
     parts = module.split(".")
     origins = [_origin_of(".".join(parts[: at + 1])) for at in range(len(parts))]
-    if not origins[0]:
+    if module == "__main__":
+        origins = []  # It is running already.
+    elif not origins[0]:
         return None  # Its import will say that it is missing.
     for origin in filter(None, origins):
         if _is_installed(origin):
@@ -89,8 +94,9 @@ def _danger_of(name: str, run_folder: Path) -> str | None:
             return "came with the run"
     found = attribute_at(import_module(module, name), attribute)
     # The module may only have imported it.
-    if callable(found) and not isinstance(found, functools.partial):
-        home = _origin_of(getattr(found, "__module__", None) or "builtins")
+    owner = getattr(found, "__module__", None) or "builtins"
+    if callable(found) and not isinstance(found, functools.partial) and owner != module:
+        home = _origin_of(owner)
         if not home or _is_installed(home):
             return f"{module} does not define"
     return None
