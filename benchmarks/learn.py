@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import os
+import platform
 import queue
 import re
 import subprocess
@@ -94,6 +95,7 @@ def train(task: Task, seed: int, savedir: Path, core: int) -> dict[str, Any]:
         "final_return": curve[-1][1],
         "steps_to_target": int(steps) if math.isfinite(steps) else None,
         "seconds": round(rows.seconds[-1], 1),
+        "processor": _processor(),
         "warnings": re.findall(r"\[WARNING.*?\] (.*)", (run_dir / "out.log").read_text()),
     }
     if task.has_greedy_score:
@@ -101,6 +103,12 @@ def train(task: Task, seed: int, savedir: Path, core: int) -> dict[str, Any]:
         score = json.loads(_run_on(core, "torchbeast", "eval", str(run_dir), *exam))
         result["greedy_return"] = round(score["mean_return"], 1)
     return result | {"curve": curve}
+
+
+def _processor() -> str:
+    """Its family, such as EPYC or Xeon."""
+    found = re.search(r"model name\s*: \S+ (\w+)", Path("/proc/cpuinfo").read_text())
+    return found[1] if found else platform.machine()
 
 
 def _run_on(core: int, *module_and_flags: str) -> bytes:

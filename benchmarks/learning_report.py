@@ -116,7 +116,9 @@ def _row(task: Task, runs: Sequence[Any]) -> dict[str, str]:
     if not task.source:
         steps = statistics.median(run["steps_to_target"] or math.inf for run in runs)
         cells["Solved after"] = _count(steps) if math.isfinite(steps) else "never"
-    return cells | {"Seconds": f"{statistics.median(run['seconds'] for run in runs):.0f}"}
+    # Other work on a core can only add time.
+    least = {run["processor"]: run["seconds"] for run in sorted(runs, key=lambda r: -r["seconds"])}
+    return cells | {"Seconds": "; ".join(f"{least[name]:,.0f} {name}" for name in sorted(least))}
 
 
 def _as_markdown(rows: Sequence[dict[str, str]]) -> str:

@@ -109,14 +109,16 @@ def test_an_exception_in_the_users_code_ends_the_run_with_its_traceback(part, wh
     ("number", "status"),
     [(signal.SIGINT, 130), (signal.SIGTERM, -signal.SIGTERM), (signal.SIGKILL, -signal.SIGKILL)],
 )
-def test_a_signal_saves_if_it_can_and_leaves_nothing(run_dir, tmp_path_factory, number, status):
+@pytest.mark.parametrize("transport", ["auto", "grpc"])
+def test_a_signal_saves_if_it_can_and_leaves_nothing(
+    run_dir, tmp_path_factory, number, status, transport
+):
     temporary = tmp_path_factory.mktemp("t")
     options = {"stderr": subprocess.PIPE, "env": os.environ | {"TMPDIR": str(temporary)}}
-    with started(
-        "polybeast", *COUNTER, "--xpid", "run", "--total_steps", 10**9, **options
-    ) as learner:
+    flags = ["--xpid", "run", "--total_steps", 10**9, "--transport", transport]
+    with started("polybeast", *COUNTER, *flags, **options) as learner:
         wait_until(lambda: (run_dir / "logs.csv").exists() and len(read_log(run_dir)) > 1)
-        assert list(temporary.glob("torchbeast-*"))
+        assert any(temporary.glob("torchbeast-*")) == (transport == "grpc")
         os.killpg(learner.pid, number)  # As a terminal does, to the whole process group.
         # The server shares this pipe, so its end shows that the server has exited too.
         _, messages = learner.communicate(timeout=DEADLINE)
