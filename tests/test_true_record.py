@@ -173,9 +173,10 @@ def with_decimal_commas(rows):
         lambda text: as_spreadsheet(text, lambda rows: [rows[0], *rows[:0:-1]], delimiter="\t"),
         lambda text: as_spreadsheet(text, lambda rows: [["My run"], [], *(r[::-1] for r in rows)]),
         lambda text: text.replace("\n", "\n\n").upper(),
+        lambda text: text.replace("\n", "\r"),
         str.rstrip,
     ],
-    ids=["semicolons", "quotes", "sorted", "reordered", "capitals", "no last line break"],
+    ids=["semicolons", "quotes", "sorted", "reordered", "capitals", "CR", "no last line break"],
 )
 def test_a_log_that_a_spreadsheet_saved_goes_on_whole(tmp_path, save):
     log = LogFiles(tmp_path, 0)

@@ -37,9 +37,9 @@ def test_a_learner_and_its_servers_started_apart(tmp_path, pipes):
         servers.send_signal(signal.SIGINT)
         assert servers.communicate(timeout=DEADLINE)[0].count("Server listening on") == 4
     assert result.returncode == 0, result.stderr
-    assert all(
-        re.match(r"\[[A-Z]+:\d+ \w+:\d+ .*?\] ", line) for line in result.stderr.splitlines()
-    )
+    # On a slow machine the learner may be up long before its servers.
+    form = r"\[[A-Z]+:\d+ \w+:\d+ .*?\] |Waiting up to"
+    assert [line for line in result.stderr.splitlines() if not re.match(form, line)] == []
     assert result.stderr.count("has no effect") == 1
     assert "Learning finished after 12 steps." in result.stderr
     run_dir = tmp_path / "palaas" / "torchbeast" / "run"

@@ -17,7 +17,7 @@ from torchbeast.runs.log_table import as_number, read_fields, read_table
 ROLLED_BACK = "logs.rolled_back.csv"
 _MAX_UNWRITTEN_BYTES = 2**26
 _FIRST_COLUMNS = ["_tick", "_time", "step"]
-_ROW_START = re.compile(rb"(\d+),[\d.]*,(\d+)[,\r\n]")
+_ROW_START = re.compile(rb'(\d+),(?:"[^"]*"|[^,"]*),(\d+)[,\r\n]')
 _DECIMAL_COMMA = re.compile(r"(?i)[-+]?\d+,\d+(e[-+]?\d+)?")
 
 
@@ -120,7 +120,8 @@ class LogFiles:
         return True
 
     def _read_header(self, line: bytes) -> bool:
-        names = next(csv.reader([line.decode(errors="replace").removeprefix("# ")]), [])
+        first = line.decode(errors="replace").removeprefix("# ").splitlines()[:1]
+        names = next(csv.reader(first), [])
         if self.columns[: len(names)] != names:
             self.columns = names
         self._num_named = len(names)
@@ -135,18 +136,19 @@ class LogFiles:
         found = []
         for line, cells in rows:
             row = {name: cell.strip() for name, cell in zip(names, cells, strict=False)}
-            step, tick, seconds = (
+            step, tick = (
                 as_number(row.get(name, ""), name, line, separator, self._logs)
-                for name in ("step", "_tick", "_time")
+                for name in ("step", "_tick")
             )
-            if any(map(str.strip, cells[len(names) :])) or (any(row.values()) and not step >= 0):
+            is_row = 0 <= step < math.inf
+            if any(map(str.strip, cells[len(names) :])) or (any(row.values()) and not is_row):
                 raise UsageError(
                     f"{self._logs}, line {line}, is no row of a log: it lacks a step, or has "
                     "more cells than there are columns. Delete it, or restore the file from a copy."
                 )
-            if step >= 0:
+            if is_row:
                 row = {name: _with_decimal_point(cell) for name, cell in row.items()}
-                row |= {"step": f"{step:.0f}", "_time": "" if math.isnan(seconds) else str(seconds)}
+                row["step"] = f"{step:.0f}"
                 found.append((step if math.isnan(tick) else tick, row))
         with replace_atomically(self._logs) as file:
             file.write(_header(self.columns))
@@ -161,7 +163,8 @@ class LogFiles:
 
 
 def _with_decimal_point(cell: str) -> str:
-    return cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell
+    """And on one line, as a row must be."""
+    return cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else " ".join(cell.splitlines())
 
 
 def _header(columns: Iterable[str]) -> bytes:

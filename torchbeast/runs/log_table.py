@@ -12,6 +12,8 @@ from torchbeast.errors import UsageError
 
 # The line that names the columns, and its separator.
 _HEADER = re.compile(r'(?i)(?:^|[,;\t|])[#" ]*(?:_time|step)[" ]*([,;\t|])')
+# As a spreadsheet's formats show one.
+_NEGATIVE = re.compile(r"^(?:\N{MINUS SIGN}(.+)|\(([\d.]+)\)|([\d.,]+)-)$")
 _MISSING = ("", "none", "null", "na", "n/a", "#n/a", "#num!")
 
 
@@ -33,7 +35,8 @@ def read_table(path: Path) -> Table:
     names, every_name = _as_names(header), read_fields(path.with_name("fields.csv"))
     # Logs that were joined repeat the header.
     data = ((line, row) for line, _, row in rows if row != header and row[0][:1] != "#")
-    return Table(every_name if every_name[: len(names)] == names else names, separator, data)
+    is_same = list(map(_letters_of, every_name[: len(names)])) == list(map(_letters_of, names))
+    return Table(every_name if is_same else names, separator, data)
 
 
 def read_fields(path: Path) -> list[str]:
@@ -49,8 +52,9 @@ def as_number(text: str, name: str, line: int, separator: str, path: Path) -> fl
         # A count such as 1.000 or 1,000 has been grouped, and other columns may have been too.
         if name == "step" and re.fullmatch(r"\d+[.,]\d{3}", text):
             raise ValueError
+        signed = _NEGATIVE.sub(lambda found: f"-{found[found.lastindex or 0]}", text)
         # Spreadsheets that write decimal commas part cells with something else.
-        return float(text if separator == "," else text.replace(",", "."))
+        return float(signed if separator == "," else signed.replace(",", "."))
     except ValueError:
         raise UsageError(
             f"{path}, line {line}: {name} is {text[:40]!r}. Use a column of plain numbers, "
@@ -69,6 +73,10 @@ def _read_rows(path: Path) -> Iterator[tuple[int, str, list[str]]]:
                     yield from ((skipped + reader.line_num, found[1], r) for r in reader if r)
     except (OSError, csv.Error) as error:
         raise UsageError(f"{path} cannot be read ({error}). Restore it from a copy.") from None
+
+
+def _letters_of(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).lower()
 
 
 def _as_names(cells: list[str]) -> list[str]:
