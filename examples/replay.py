@@ -7,7 +7,7 @@ import torch
 import torchbeast
 
 if __name__ == "__main__":
-    config = torchbeast.Config(total_steps=200_000, batch_size=16, num_actors=64)
+    config = torchbeast.Config(total_steps=100_000, batch_size=16, num_actors=64)
     memory = collections.deque(maxlen=50)
     with torchbeast.Learner("CartPole-v1", config=config) as learner:
         for fresh in learner.rollouts():

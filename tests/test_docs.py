@@ -54,7 +54,7 @@ def test_getting_started_works_from_top_to_bottom(tmp_path, monkeypatch, capsys,
         for number, line in enumerate(lines, 1):
             name, *words = (addresses.get(word, word) for word in shlex.split(line, comments=True))
             if name == "polybeast":
-                polybeast.main([*words, "--total_steps", str(5000 + 100 * number)])
+                polybeast.main([*words, "--total_steps", str(3000 + 500 * number)])
                 assert "Learning finished" in capsys.readouterr().err
             elif name == "torchbeast":
                 main(words)
