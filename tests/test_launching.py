@@ -137,6 +137,8 @@ def test_torchrun_restarts_all_from_the_last_checkpoint(run_dir):
     latest = run_dir.with_name("latest")
     flags = ["--env", "support.envs:Counter", "--env_kwargs", '{"delay": 0.005}', *SMALL]
     flags += ["--num_servers", 1, "--total_steps", 4000, "--checkpoint_interval", 0, "--shard"]
+    # The recipe's sharded passes over 200 tiny rollouts would take minutes on a busy machine.
+    flags += ["--preset", "default"]
     options = ["--nproc-per-node", 2, "--max-restarts", 1, "-m", "torchbeast.polybeast"]
     with under_torchrun(*options, *flags) as job:
         wait_until((latest / "model.tar").exists)
