@@ -278,3 +278,16 @@ def test_the_command_reports_in_words(trained):
     assert counter.startswith("support.envs:Counter: mean return 5 (95% confidence: 5 to 5) over 5")
     assert pooled.endswith("10 episodes of 3.0 steps on average; 5 were cut by --max_episode_steps")
     assert "no checkpoint at nowhere" in run("torchbeast", "eval", "nowhere").stderr
+
+
+def test_an_evaluation_that_is_refused_does_not_end_the_run(small):
+    refusals = [torchbeast.UsageError("No licence is free.")]
+
+    def make(env_index):
+        if env_index == 4 and refusals:
+            raise refusals.pop()
+        return envs.Counter()
+
+    result = torchbeast.train(make, total_steps=60, eval_interval=20, **small)
+    assert result.metrics["eval/mean_return"] == 7
+    assert "Evaluation failed. No licence" in (result.run_dir / "out.log").read_text()

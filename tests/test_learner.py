@@ -254,3 +254,13 @@ def test_layers_that_act_and_learn_differently_are_named_and_acting_changes_none
     assert not rollout.extras.any()
     assert not learner.agent.norm.running_mean.any()
     assert "norm (BatchNorm1d), drop (Dropout). Use" in (learner.run_dir / "out.log").read_text()
+
+
+def test_extras_that_would_not_fit_in_memory_are_refused(make_learner):
+    class Verbose(Uniform):
+        def forward(self, step, state):
+            output, state = super().forward(step, state)
+            return output._replace(extras=torch.zeros(()).expand(*step.first.shape, 2**40)), state
+
+    with pytest.raises(torchbeast.UsageError, match="Rollouts would take"):
+        make_learner(envs.Counter, Verbose)

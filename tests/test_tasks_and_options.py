@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from support import envs
@@ -176,3 +177,9 @@ def test_two_learners_start_from_a_run_and_score_its_tasks(small, run_dir, strat
     for name, weight in source.agent.named_parameters():
         torch.testing.assert_close(weights[name], weight)
     assert len(list(run_dir.glob("checkpoints/*"))) == len(list(run_dir.glob("tensorboard/*"))) == 1
+
+
+def test_options_may_hold_numpy_scalars(make_learner):
+    with make_learner(envs.Obedient, Uniform) as learner:
+        learner.env_options = {"level": np.int64(3), "rates": [np.float32(0.5)]}
+        assert learner.env_options == {"level": 3, "rates": [0.5]}

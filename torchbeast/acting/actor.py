@@ -22,7 +22,6 @@ from torchbeast.acting.graphed_batches import GraphedBatches
 from torchbeast.acting.layout import (
     Layout,
     as_buffers,
-    check_fits_in_memory,
     in_pool_order,
     made_up_step,
     pack_by_env,
@@ -45,10 +44,6 @@ class Actor:
         self._rollout_shape = config.unroll_length, share.batch_size
         self._devices, device = devices, devices.acting
         capacity, offer = len(share.env_ids), fleet.offer()
-        with as_acting():
-            check_fits_in_memory(
-                agent, offer, config.unroll_length + 1, capacity + share.queue_limit
-            )
         self.copy = ActingCopy(agent, device)
         # FSDP takes hold of the learner's agent, which can then not be copied.
         self._may_renew = not config.shard
@@ -58,9 +53,10 @@ class Actor:
         self._acting_seconds = self._waiting_seconds = 0.0
         self._clock_readings = 0.0, 0.0, 0.0
 
+        storage = config.unroll_length + 1, capacity + share.queue_limit
         with as_acting():
             self._layout = layout = Layout(
-                self.copy.agent, offer, device, devices.needs_pinned_memory
+                self.copy.agent, offer, device, devices.needs_pinned_memory, storage
             )
         self._store = _core.RolloutStore(
             observation=sizes_in_bytes(in_pool_order(layout.step)[:2]),

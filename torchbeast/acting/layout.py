@@ -22,7 +22,7 @@ from torchbeast.learners.quotas import memory_bytes
 
 # Neither 1 nor a likely layer size, so that a leaf whose dimensions are out of order shows.
 _PROBE_SIZE = 7
-# Each column has one, and each env four more: in the pool, at its start, and two in the batch.
+# A column has one and an env four more, and there are about two columns for each env.
 _STATES_PER_COLUMN = 3
 _NUMPY_DTYPES = {
     torch.from_numpy(np.empty(0, name)).dtype: np.dtype(name)
@@ -44,16 +44,27 @@ _FLOAT, _BOOL, _INT = (Spec((), dtype) for dtype in (torch.float32, torch.bool, 
 class Layout:
     """Nests of `Spec`. Those of the agent's extras and state come from one call of `act`."""
 
-    def __init__(self, agent: Agent, offer: Offer, device: torch.device, pin_memory: bool) -> None:
+    def __init__(
+        self,
+        agent: Agent,
+        offer: Offer,
+        device: torch.device,
+        pin_memory: bool,
+        storage: tuple[int, int],
+    ) -> None:
+        """Refuses a `storage`, of so many rows and columns, that would not fit in memory."""
         self._pin_memory = pin_memory
         self.step = _specs_of_step(offer)
         self.action = self.step.last_action
+        # Once before the probe, which may itself be too large, and once with its extras.
+        _check_fits_in_memory(agent, self.step, *storage)
         step = to_device(made_up_step(offer, _PROBE_SIZE), device)
         state = to_device(agent.initial_state(_PROBE_SIZE), device)
         self.state = _specs_after(state, (_PROBE_SIZE,), "initial_state")
         (_, _, extras), _ = agent.act(step, state)
         self.extras = _specs_after(extras, (1, _PROBE_SIZE), "extras")
         self.answer = (self.action, _FLOAT, self.extras)
+        _check_fits_in_memory(agent, (self.step, self.answer), *storage)
 
     def allocate(self, specs: Nest, *leading: int) -> Nest:
         """Unwritten host tensors, [*leading, ...]."""
@@ -88,11 +99,10 @@ def made_up_step(offer: Offer, batch_size: int) -> Step:
     return step
 
 
-def check_fits_in_memory(agent: Agent, offer: Offer, rows: int, columns: int) -> None:
-    """Before anything of that size is made."""
+def _check_fits_in_memory(agent: Agent, row: Nest, rows: int, columns: int) -> None:
     state = optree.tree_leaves(agent.initial_state(1))
     of_state = _STATES_PER_COLUMN * sum(leaf.nbytes for leaf in state if isinstance(leaf, Tensor))
-    of_steps = rows * sum(sizes_in_bytes(_specs_of_step(offer)))
+    of_steps = rows * sum(sizes_in_bytes(row))
     if (needed := columns * (of_steps + of_state)) > (memory := memory_bytes()):
         what = "the agent's state" if of_state > of_steps else "--unroll_length"
         raise UsageError(

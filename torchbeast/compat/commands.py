@@ -68,7 +68,6 @@ def test(settings: Mapping[str, Any], num_episodes: int = _TEST_EPISODES) -> Non
     path = find_checkpoint(str(expand(savedir) / (config.xpid or "latest")), savedir)
     flags = {name: settings[name] for name in EvalCommand.model_fields if name in settings}
     flags |= {"episodes": num_episodes, "greedy": True, "num_actors": None}
-    flags.pop("savedir", None)
     renders = config.mode == "test_render"
     if config.env_servers:
         flags |= {"num_actors": 1, "env_servers": config.env_servers[:1]}

@@ -7,7 +7,7 @@ import gymnasium
 
 from torchbeast.envs.protocol import MAX_OPTIONS_BYTES
 from torchbeast.errors import UsageError
-from torchbeast.saved_values import check_is_json
+from torchbeast.saved_values import check_is_json, from_saved
 
 
 def encode_options(options: Any) -> bytes:
@@ -15,7 +15,7 @@ def encode_options(options: Any) -> bytes:
         if not isinstance(options, dict):
             raise TypeError(f"they are a {type(options).__name__}")
         check_is_json(options)
-        data = json.dumps(options).encode()
+        data = json.dumps(from_saved(options)).encode()
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(f"Env options must be a dict of plain JSON data ({error}).") from None
     if len(data) > MAX_OPTIONS_BYTES:

@@ -15,7 +15,7 @@ from torchbeast.collective.shares import share_of
 from torchbeast.config import Config
 from torchbeast.envs.factory import EnvFactory
 from torchbeast.envs.tasks import Tasks
-from torchbeast.errors import EnvError
+from torchbeast.errors import EnvError, UsageError
 from torchbeast.evaluation.episodes import Episode, Exam, play
 from torchbeast.evaluation.scores import count_envs, summarise
 from torchbeast.journal import News
@@ -58,7 +58,7 @@ class Examiner:
         try:
             episodes = self._play(lambda: should_stop() or roll.has_anyone_quit())
             states = roll.wait_for_all("stopped" if episodes is None else "done")
-        except EnvError as error:
+        except (EnvError, UsageError) as error:
             self._warn_of(error)
             states = roll.wait_for_all("failed")
         if "failed" in states:
@@ -76,7 +76,7 @@ class Examiner:
             columns |= _columns(figures, f"/{name}")
         return columns
 
-    def _warn_of(self, error: EnvError) -> None:
+    def _warn_of(self, error: Exception) -> None:
         self._journal.say(logging.WARNING, f"Evaluation failed. {error}")
 
     def _play(self, should_stop: Callable[[], bool]) -> list[Episode] | None:
