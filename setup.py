@@ -21,10 +21,13 @@ class BuildWithStubs(build_py):
         target = ROOT if self.editable_mode else Path(self.build_lib)
         outputs = [f"--{kind}_out={target}" for kind in ("python", "pyi", "grpc_python")]
         # The mapping makes the stubs import each other as part of the package.
-        sources = ["--proto_path=torchbeast/envs=proto", "torchbeast/envs/batched_env.proto"]
+        sources = [
+            "--proto_path=torchbeast/protocol=proto",
+            "torchbeast/protocol/batched_env.proto",
+        ]
         if protoc.main(["protoc", *outputs, *sources]) != 0:
             sys.exit("protoc could not compile proto/batched_env.proto")
-        descriptors = f"--descriptor_set_out={target}/torchbeast/envs/rpcenv_pb2.bin"
+        descriptors = f"--descriptor_set_out={target}/torchbeast/protocol/rpcenv_pb2.bin"
         if protoc.main(["protoc", descriptors, "--proto_path=proto", "rpcenv.proto"]) != 0:
             sys.exit("protoc could not compile proto/rpcenv.proto")
 

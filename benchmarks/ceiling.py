@@ -11,8 +11,8 @@ from gymnasium.vector import VectorEnv
 from benchmarks import plain
 from benchmarks.bare import workload_envs
 from benchmarks.workloads import Workload
-from torchbeast.learners.quotas import count_cores
 from torchbeast.learning.compute import keep_freed_memory
+from torchbeast.settings.sizes import count_cores
 
 
 class Ceiling(NamedTuple):

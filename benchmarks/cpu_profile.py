@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import psutil
 
-from torchbeast.learners.quotas import count_cores
+from torchbeast.settings.sizes import count_cores
 
 
 class CpuSeconds(NamedTuple):

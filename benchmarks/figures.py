@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from benchmarks.cpu_profile import CpuSeconds
 from benchmarks.runs import Rate
-from torchbeast.learners.quotas import count_cores
+from torchbeast.settings.sizes import count_cores
 
 
 def spread(values: Iterable[float], form: str, unit: str = "") -> str:

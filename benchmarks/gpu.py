@@ -10,7 +10,7 @@ from benchmarks.bare import measure_bare, workload_loop
 from benchmarks.figures import describe, describe_cpu, ratios, spread
 from benchmarks.runs import Rate, measure_rate
 from benchmarks.workloads import Workload
-from torchbeast.learners.quotas import count_cores
+from torchbeast.settings.sizes import count_cores
 
 NETWORKS = "nature", "resnet"
 PATHS: dict[str, dict[str, Any]] = {

@@ -19,7 +19,7 @@ import numpy as np
 from benchmarks.learning_report import SEEDS, TASKS, Task, result_path, write_report
 from benchmarks.processes import ROOT
 from torchbeast.trained.comparison import first_reaching
-from torchbeast.trained.series import read_rows
+from torchbeast.trained.logs import read_rows
 
 _CURVE_POINTS = 40
 _GREEDY_EPISODES = 16

@@ -9,7 +9,7 @@ from benchmarks.bare import constant_loop, measure_bare
 from benchmarks.figures import describe, describe_cpu, ratios, spread
 from benchmarks.runs import Rate, measure_rate
 from benchmarks.workloads import WORKLOADS, Workload
-from torchbeast.learners.quotas import count_cores
+from torchbeast.settings.sizes import count_cores
 
 
 class Link(NamedTuple):

@@ -4,9 +4,8 @@ import subprocess
 import sys
 from typing import Any
 
-from torchbeast import presets
-from torchbeast.learners.quotas import count_cores
-from torchbeast.sizing import fleet_size
+from torchbeast.settings import presets
+from torchbeast.settings.sizes import count_cores, fleet_size
 
 
 def with_tcp_servers(settings: dict[str, Any]) -> dict[str, Any]:

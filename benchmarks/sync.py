@@ -14,11 +14,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from torchbeast import Agent, Config, Step
 from torchbeast.agents.networks import ImpalaResNet, Mlp
+from torchbeast.collective.buckets import Buckets
 from torchbeast.collective.joining import open_channel, world
 from torchbeast.collective.launch import launch
 from torchbeast.collective.meeting import read_ranks
 from torchbeast.collective.store_meeting import StoreMeeting
-from torchbeast.collective.strategies.buckets import Buckets
 from torchbeast.collective.strategies.summed_gradients import SummedGradients
 from torchbeast.learning.compute import keep_freed_memory
 

@@ -15,13 +15,13 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 import torchbeast
-from torchbeast.command_line import flag_groups
-from torchbeast.command_settings import CompareCommand, EvalCommand, ExportCommand, PlotCommand
 from torchbeast.compat.flags import FLAGS
-from torchbeast.config import Config, ServerConfig, Settings
-from torchbeast.envs import protocol
-from torchbeast.presets import PRESETS
+from torchbeast.protocol import messages
 from torchbeast.runs import checkpoints, metadata
+from torchbeast.settings.commands import CompareCommand, EvalCommand, ExportCommand, PlotCommand
+from torchbeast.settings.config import Config, ServerConfig, Settings
+from torchbeast.settings.flags import flag_groups
+from torchbeast.settings.presets import PRESETS
 from torchbeast.trained.policy import TrainedPolicy
 
 INTRODUCTION = """\
@@ -91,7 +91,7 @@ Later versions open these files, and talk to these peers.
 | A rank table | | [Several learners](learners.md#starting) |
 | What `torchbeast eval --json` prints | | [Experiments](experiments.md#evaluation) |
 | An exported program's arguments | | [A trained run](trained.md#export) |
-| `batched_env.proto` | {protocol.VERSION} | [Protocol](protocol.md) |
+| `batched_env.proto` | {messages.VERSION} | [Protocol](protocol.md) |
 | `rpcenv.proto` | 2019 | [Protocol](protocol.md#the-2019-protocol) |"""
 
 

@@ -13,7 +13,7 @@ from support.commands import TESTS
 
 import torchbeast
 from torchbeast.__main__ import main
-from torchbeast.envs import batched_env_pb2 as wire
+from torchbeast.protocol import batched_env_pb2 as wire
 from torchbeast.runs import checkpoints, metadata
 
 RELEASED = TESTS / "released"

@@ -24,7 +24,7 @@ _HOMES = {
     "Agent": "agents.agent",
     "Categorical": "agents.distributions",
     "CollectiveError": "errors",
-    "Config": "config",
+    "Config": "settings.config",
     "Encoder": "agents.encoder",
     "EnvError": "errors",
     "Learner": "training",
@@ -62,13 +62,13 @@ if TYPE_CHECKING:
     from torchbeast.agents.normalization import RunningNorm as RunningNorm
     from torchbeast.agents.policy_head import PolicyHead as PolicyHead
     from torchbeast.agents.recurrence import unroll as unroll
-    from torchbeast.config import Config as Config
     from torchbeast.errors import CollectiveError as CollectiveError
     from torchbeast.errors import EnvError as EnvError
     from torchbeast.errors import UsageError as UsageError
     from torchbeast.learning.losses import appo_loss as appo_loss
     from torchbeast.learning.losses import impala_loss as impala_loss
     from torchbeast.learning.vtrace import vtrace as vtrace
+    from torchbeast.settings.config import Config as Config
     from torchbeast.trained.logs import read_logs as read_logs
     from torchbeast.trained.policy import load as load
     from torchbeast.training import Learner as Learner

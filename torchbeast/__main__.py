@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from torchbeast.command_line import (
+from torchbeast.errors import UsageError, did_you_mean
+from torchbeast.settings.commands import CompareCommand, EvalCommand, ExportCommand, PlotCommand
+from torchbeast.settings.flags import (
     describe_build,
     exit_on_error,
     parse_flags_and_runs,
     stdout_to_stderr,
 )
-from torchbeast.command_settings import CompareCommand, EvalCommand, ExportCommand, PlotCommand
-from torchbeast.errors import UsageError, did_you_mean
 
 _USAGE = """usage: torchbeast COMMAND RUN [--FLAG VALUE ...]
 
@@ -52,7 +52,7 @@ def _evaluate(arguments: Sequence[str]) -> None:
     command, [run] = parse_flags_and_runs(EvalCommand, "torchbeast eval", about, arguments)
 
     from torchbeast.evaluation.saved_run import score_run
-    from torchbeast.trained.recording import record_run
+    from torchbeast.trained.video import record_run
 
     with stdout_to_stderr():
         score = score_run(run, command) if command.video is None else record_run(run, command)

@@ -10,14 +10,14 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from torchbeast.collective.meeting import Meeting
-from torchbeast.config import Config
 from torchbeast.envs.factory import EnvFactory, EnvSource
 from torchbeast.envs.registry import PackedRegistry
 from torchbeast.importing import import_callable
-from torchbeast.learners.placement import is_launched, places_to_start
+from torchbeast.planning import AgentSource, make_plan
 from torchbeast.runs.directory import resumed_metadata
-from torchbeast.startup import AgentSource, make_plan
-from torchbeast.stopping import requeue_only_if
+from torchbeast.settings.config import Config
+from torchbeast.settings.placement import is_launched, places_to_start
+from torchbeast.signals import requeue_only_if
 
 if TYPE_CHECKING:
     from torchbeast.agents.agent import Agent

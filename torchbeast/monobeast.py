@@ -4,11 +4,10 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
-from torchbeast.command_line import exit_on_error
 from torchbeast.compat import commands
-from torchbeast.compat.flags import given_flags, make_parser
-from torchbeast.compat.patches import refuse_patches
+from torchbeast.compat.flags import given_flags, make_parser, refuse_patches
 from torchbeast.importing import lazy_exports
+from torchbeast.settings.flags import exit_on_error
 
 commands.set_up_process()
 parser = make_parser("monobeast")
@@ -17,8 +16,7 @@ parser = make_parser("monobeast")
 _HOMES = {
     **dict.fromkeys(("AtariNet", "Net"), "compat.nets:AtariNet"),
     **{
-        f"compute_{term}_loss": "compat.losses"
-        for term in ("baseline", "entropy", "policy_gradient")
+        f"compute_{term}_loss": "compat.nets" for term in ("baseline", "entropy", "policy_gradient")
     },
 }
 __getattr__ = lazy_exports("torchbeast", _HOMES)

@@ -4,11 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from torchbeast.command_line import exit_on_error, parse_flags
 from torchbeast.compat import commands
 from torchbeast.compat.flags import spell_out
-from torchbeast.config import Config
-from torchbeast.config_file import with_file
+from torchbeast.settings.config import Config
+from torchbeast.settings.flags import exit_on_error, parse_flags, with_file
 
 _HELP = f"{__doc__} Defaults are in brackets; a preset or a resumed run may replace them."
 

@@ -8,24 +8,22 @@ import sys
 import time
 from collections.abc import Sequence
 
-from torchbeast.command_line import exit_on_error, parse_flags
-from torchbeast.compat.flags import given_flags, make_parser, spell_out
-from torchbeast.compat.patches import refuse_patches
-from torchbeast.config import ServerConfig
-from torchbeast.envs.access import read_access
-from torchbeast.envs.addresses import check_address, is_private, numbered_pipes
-from torchbeast.envs.child_server import Service
+from torchbeast.compat.flags import given_flags, make_parser, refuse_patches, spell_out
 from torchbeast.envs.factory import EnvFactory
-from torchbeast.envs.server import LOG_FORMAT, EnvServer
-from torchbeast.envs.server_team import serve_team
 from torchbeast.errors import UsageError
 from torchbeast.importing import lazy_exports
-from torchbeast.stopping import STOP_SIGNALS, handle_signals
+from torchbeast.protocol.access import read_access
+from torchbeast.protocol.addresses import check_address, is_private, numbered_pipes
+from torchbeast.server.child_server import Service, serve_team
+from torchbeast.server.grpc_server import LOG_FORMAT, EnvServer
+from torchbeast.settings.config import ServerConfig
+from torchbeast.settings.flags import exit_on_error, parse_flags
+from torchbeast.signals import STOP_SIGNALS, handle_signals
 
 parser = make_parser("polybeast_env")
 _HOMES = {
-    "Env": "envs.from_old_api:Mock",
-    **dict.fromkeys(("create_env", "serve"), "compat.env_servers"),
+    "Env": "envs.old_gym:Mock",
+    **dict.fromkeys(("create_env", "serve"), "compat.server"),
 }
 __getattr__ = lazy_exports("torchbeast", _HOMES)
 __all__ = ["main", "parser"]

@@ -11,19 +11,18 @@ from pathlib import Path
 from types import MappingProxyType, TracebackType
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from torchbeast.acting.fleet import Fleet
-from torchbeast.config import SETTABLE, Config
-from torchbeast.config_file import with_file
 from torchbeast.envs.factory import EnvSource
-from torchbeast.envs.options import encode_options
 from torchbeast.errors import UsageError
+from torchbeast.fleet.fleet import Fleet
+from torchbeast.fleet.handshake import encode_options
 from torchbeast.importing import without_gc
 from torchbeast.launching import count_learners_to_start, train_on_several
-from torchbeast.learners.placement import find_place
+from torchbeast.planning import AgentSource, make_plan, meet
 from torchbeast.runs.directory import CHECKPOINT, with_old_savedir
-from torchbeast.runs.signals import StopSignals
-from torchbeast.startup import AgentSource, make_plan, meet
-from torchbeast.stopping import WARNING_SIGNALS
+from torchbeast.settings.config import SETTABLE, Config
+from torchbeast.settings.flags import with_file
+from torchbeast.settings.placement import find_place
+from torchbeast.signals import WARNING_SIGNALS, StopSignals
 
 if TYPE_CHECKING:
     from torchbeast.agents.agent import Agent
@@ -93,9 +92,9 @@ class Learner:
             parts.callback(fleet.close)
             # This imports torch, which takes seconds that the servers use to build their envs.
             with without_gc():
-                from torchbeast.wiring import wire
+                from torchbeast.assembly import assemble
 
-            self._agent, self._actor, self._run = wire(
+            self._agent, self._actor, self._run = assemble(
                 plan, agent, meeting, fleet, signals, started_at, parts, self._has_stock_loop
             )
             self._fleet = fleet

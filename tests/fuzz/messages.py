@@ -17,23 +17,23 @@ with (
     if __name__ == "__main__"
     else contextlib.nullcontext()
 ):
-    from torchbeast.acting.offers import read_welcome
-    from torchbeast.acting.rpcenv_connection import StepJoiner
-    from torchbeast.acting.trouble import Trouble
-    from torchbeast.envs import rpcenv
-    from torchbeast.envs.as_old_api import AsOldApi
     from torchbeast.envs.factory import EnvFactory
     from torchbeast.envs.members import Members
-    from torchbeast.envs.stream import serve_group
     from torchbeast.errors import EnvError
+    from torchbeast.fleet.dialing import ServerFault
+    from torchbeast.fleet.handshake import read_welcome
+    from torchbeast.fleet.rpcenv import StepJoiner
+    from torchbeast.protocol import rpcenv
+    from torchbeast.server.old_gym import AsOldApi
+    from torchbeast.server.stream import serve_group
 
 import gymnasium
 import numpy as np
 from google.protobuf.message import DecodeError
 from gymnasium import spaces
 
-from torchbeast.envs import batched_env_pb2 as wire
-from torchbeast.envs.spaces import space_to_wire
+from torchbeast.protocol import batched_env_pb2 as wire
+from torchbeast.protocol.messages import space_to_wire
 
 
 class Strict(gymnasium.Env):
@@ -57,9 +57,9 @@ class Strict(gymnasium.Env):
 
 
 def feed(data):
-    """Raises nothing: bad bytes get a fault, or a Trouble."""
+    """Raises nothing: bad bytes get a fault, or a ServerFault."""
     readers = _feed_welcome, _feed_requests, _feed_2019_steps, _feed_2019_actions
-    with contextlib.suppress(DecodeError, Trouble):
+    with contextlib.suppress(DecodeError, ServerFault):
         readers[data[0] % 4 if data else 0](data[1:])
 
 

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from torchbeast.envs import batched_env_pb2 as wire
-from torchbeast.envs import batched_env_pb2_grpc as service
+from torchbeast.protocol import batched_env_pb2 as wire
+from torchbeast.protocol import batched_env_pb2_grpc as service
 
 
 def array(code, values):

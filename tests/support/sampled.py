@@ -1,10 +1,23 @@
-"""An env of any spaces."""
+"""An env of any spaces, and spaces of every kind."""
 
 import copy
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+
+LEAVES = {
+    "discrete": spaces.Discrete(3, start=-1),
+    "multi_discrete": spaces.MultiDiscrete([[2, 3], [4, 1]], np.int32, start=[[1, -5], [0, 7]]),
+    "multi_binary": spaces.MultiBinary([2, 2]),
+    "box": spaces.Box(np.float32([-0.1, 2, -np.inf]), np.float32([0.1, 3, 0])),
+    "scalar": spaces.Box(0.1, 0.3, (), np.float64),
+    "integers": spaces.Box(0, 3, (2,), np.uint8),
+}
+NEST = spaces.Dict(z=spaces.Tuple([spaces.Dict(LEAVES), spaces.Discrete(2)]), a=LEAVES["box"])
+WITH_IMAGES = spaces.Dict(
+    image=spaces.Box(0, 255, (40, 38, 3), np.uint8), planes=spaces.Box(0, 1, (2, 5, 5)), rest=NEST
+)
 
 
 class Echo(gymnasium.Env):

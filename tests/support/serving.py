@@ -3,7 +3,7 @@
 import contextlib
 
 from torchbeast.envs.factory import EnvFactory
-from torchbeast.envs.server import EnvServer
+from torchbeast.server.grpc_server import EnvServer
 
 
 @contextlib.contextmanager

@@ -1,1 +1,1 @@
-"""Links, local server processes and the inference loop."""
+"""Sources of rollouts: the pool, with a copy of the agent that answers it."""

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from torchbeast.agents.agent import Agent
-from torchbeast.config import Config
 from torchbeast.errors import UsageError
 from torchbeast.learning.compute import weights_of
+from torchbeast.settings.config import Config
 
 _SCALARS = bool, int, float, str, np.generic, Config
 # More would be a store of data, such as a replay buffer, and no setting.

@@ -1,4 +1,4 @@
-"""A copy of the agent answers the pool's batches. acting/schedules.py says when."""
+"""A copy of the agent answers the pool's batches: beside the learner, or in turn with it."""
 
 import contextlib
 import copy
@@ -15,10 +15,9 @@ import torch
 from torch import Tensor
 
 from torchbeast import _core
+from torchbeast._core import RolloutSummary
 from torchbeast.acting.acting_copy import ActingCopy
 from torchbeast.acting.devices import Devices
-from torchbeast.acting.fleet import Fleet
-from torchbeast.acting.graphed_batches import GraphedBatches
 from torchbeast.acting.layout import (
     Layout,
     as_buffers,
@@ -29,10 +28,17 @@ from torchbeast.acting.layout import (
 )
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.data import Nest, Rollout
-from torchbeast.config import Config
 from torchbeast.errors import Diverged, UsageError
-from torchbeast.learners.share import Share
-from torchbeast.learning.timing import Times, span
+from torchbeast.fast.cuda_graphs import GraphedBatches
+from torchbeast.fleet.fleet import Fleet
+from torchbeast.learning.compute import Times, span
+from torchbeast.settings.config import Config
+from torchbeast.settings.sizes import Share
+
+# How often a learner that waits for a rollout looks for a stop request.
+_POLL_SECONDS = 0.1
+# How long `close` waits for a call of the agent to return.
+_STOP_SECONDS = 20.0
 
 
 class Actor:
@@ -43,7 +49,7 @@ class Actor:
     ) -> None:
         self._rollout_shape = config.unroll_length, share.batch_size
         self._devices, device = devices, devices.acting
-        capacity, offer = len(share.env_ids), fleet.offer()
+        capacity, env_spaces = len(share.env_ids), fleet.env_spaces()
         self.copy = ActingCopy(agent, device)
         # FSDP takes hold of the learner's agent, which can then not be copied.
         self._may_renew = not config.shard
@@ -56,7 +62,7 @@ class Actor:
         storage = config.unroll_length + 1, capacity + share.queue_limit
         with as_acting():
             self._layout = layout = Layout(
-                self.copy.agent, offer, device, devices.needs_pinned_memory, storage
+                self.copy.agent, env_spaces, device, devices.needs_pinned_memory, storage
             )
         self._store = _core.RolloutStore(
             observation=sizes_in_bytes(in_pool_order(layout.step)[:2]),
@@ -84,7 +90,7 @@ class Actor:
         self._views = functools.lru_cache(maxsize=256)(self._make_views)
         self._graphs: GraphedBatches | None = None
         if devices.graph_stream is not None:
-            optree.tree_map_(Tensor.copy_, self._steps, made_up_step(offer, capacity))
+            optree.tree_map_(Tensor.copy_, self._steps, made_up_step(env_spaces, capacity))
             self._graphs = self._capture(capacity, devices.graph_stream)
 
     def paused(self) -> contextlib.AbstractContextManager[Any]:
@@ -249,3 +255,52 @@ def _copy_result(result: Nest, structure: optree.PyTreeSpec, outputs: list[Tenso
                 f"{structure.paths()[index]} is {list(leaf.shape)}, not {list(output.shape)}."
             )
         output.copy_(leaf, non_blocking=leaf.is_cuda)
+
+
+class ThreadedActor(Actor):
+    """Acts on a thread of its own while the learner updates."""
+
+    _thread: threading.Thread | None = None
+    _error: BaseException | None = None
+
+    def _begin(self) -> None:
+        self._thread = threading.Thread(target=self._run, name="torchbeast acting", daemon=True)
+        self._thread.start()
+
+    def _work_towards(self, take: Callable[..., RolloutSummary | None]) -> RolloutSummary | None:
+        if self._error:
+            raise self._error
+        return take(timeout=_POLL_SECONDS)
+
+    def _end(self) -> bool:
+        if self._thread:
+            self._thread.join(_STOP_SECONDS)
+        return not (self._thread and self._thread.is_alive())
+
+    def _answer_batches(self) -> None:
+        while self._answer_batch():
+            pass
+
+    def _run(self) -> None:
+        # A new thread would otherwise let MKL use every core, until torch next sets its count.
+        torch.set_num_threads(torch.get_num_threads())
+        try:
+            with as_acting(), self._devices.acting_stream():
+                self._answer_batches()
+        except BaseException as error:
+            self._error = error
+            self._pool.close()
+
+
+class TurnTakingActor(Actor):
+    """Acts on the learner's thread, and only until there is a rollout.
+
+    So the policy lag is fixed, and all random numbers are drawn in one order, whoever draws them.
+    """
+
+    def _work_towards(self, take: Callable[..., RolloutSummary | None]) -> RolloutSummary | None:
+        if summary := take(timeout=0):
+            return summary
+        with as_acting(), self._devices.acting_stream():
+            self._answer_batch(_POLL_SECONDS)
+        return None

@@ -9,7 +9,7 @@ import torch
 from torchbeast.acting.layout import to_device
 from torchbeast.agents.data import Nest
 from torchbeast.errors import UsageError
-from torchbeast.learning.cuda import sleep_until_done
+from torchbeast.learning.compute import sleep_until_done
 
 # Envs wait for acting, so its kernels go before an update's.
 _URGENT = -1

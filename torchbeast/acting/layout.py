@@ -12,13 +12,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchbeast.acting.offers import Offer
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.data import Nest, Rollout, Step
-from torchbeast.envs.infos import info_leaves
 from torchbeast.envs.spaces import Leaf, flatten_actions, flatten_space
+from torchbeast.envs.values import info_leaves
 from torchbeast.errors import UsageError
-from torchbeast.learners.quotas import memory_bytes
+from torchbeast.fleet.handshake import EnvSpaces
+from torchbeast.settings.sizes import memory_bytes
 
 # Neither 1 nor a likely layer size, so that a leaf whose dimensions are out of order shows.
 _PROBE_SIZE = 7
@@ -47,18 +47,18 @@ class Layout:
     def __init__(
         self,
         agent: Agent,
-        offer: Offer,
+        env_spaces: EnvSpaces,
         device: torch.device,
         pin_memory: bool,
         storage: tuple[int, int],
     ) -> None:
         """Refuses a `storage`, of so many rows and columns, that would not fit in memory."""
         self._pin_memory = pin_memory
-        self.step = _specs_of_step(offer)
+        self.step = _specs_of_step(env_spaces)
         self.action = self.step.last_action
         # Once before the probe, which may itself be too large, and once with its extras.
         _check_fits_in_memory(agent, self.step, *storage)
-        step = to_device(made_up_step(offer, _PROBE_SIZE), device)
+        step = to_device(made_up_step(env_spaces, _PROBE_SIZE), device)
         state = to_device(agent.initial_state(_PROBE_SIZE), device)
         self.state = _specs_after(state, (_PROBE_SIZE,), "initial_state")
         (_, _, extras), _ = agent.act(step, state)
@@ -84,15 +84,15 @@ class Layout:
         return torch.from_numpy(np.empty(shape, _NUMPY_DTYPES[dtype]))
 
 
-def made_up_step(offer: Offer, batch_size: int) -> Step:
+def made_up_step(env_spaces: EnvSpaces, batch_size: int) -> Step:
     """Rows that could open an episode, [1, B, ...]."""
     step = optree.tree_map(
         lambda spec: torch.zeros((1, batch_size, *spec.shape), dtype=spec.dtype, device="cpu"),
-        _specs_of_step(offer),
+        _specs_of_step(env_spaces),
     )
     step.first.fill_(True)
     # Zeros may lie outside the space.
-    (space := copy.deepcopy(offer.observation_space)).seed(0)
+    (space := copy.deepcopy(env_spaces.observation_space)).seed(0)
     sample = optree.tree_structure(step.observation).flatten_up_to(space.sample())
     for leaf, value in zip(optree.tree_leaves(step.observation), sample, strict=True):
         leaf.numpy()[:] = value
@@ -138,10 +138,10 @@ def in_pool_order(step: Step) -> Nest:
     return step.observation, list(step.info.values()), step.last_action, step.reward, step.first
 
 
-def _specs_of_step(offer: Offer) -> Step:
-    action = _specs_of(*flatten_actions(offer.action_space))
-    observation = _specs_of(*flatten_space(offer.observation_space, "observation"))
-    info = {leaf.name: _spec_of(leaf) for leaf in info_leaves(offer.info_shapes)}
+def _specs_of_step(env_spaces: EnvSpaces) -> Step:
+    action = _specs_of(*flatten_actions(env_spaces.action_space))
+    observation = _specs_of(*flatten_space(env_spaces.observation_space, "observation"))
+    info = {leaf.name: _spec_of(leaf) for leaf in info_leaves(env_spaces.info_shapes)}
     return Step(observation, action, _FLOAT, _BOOL, info)  # type: ignore[arg-type]
 
 

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 
 from torchbeast import _core
-from torchbeast.acting.actor import non_finite_policy
-from torchbeast.acting.schedules import ThreadedActor
+from torchbeast.acting.actor import ThreadedActor, non_finite_policy
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.networks import as_plain_network
 from torchbeast.agents.plain_mlp import PolicyLoader
-from torchbeast.learning.timing import Times
+from torchbeast.learning.compute import Times
 
 
 class NativeActor(ThreadedActor):

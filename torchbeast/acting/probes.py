@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from torchbeast.acting.layout import made_up_step, to_device
-from torchbeast.acting.offers import Offer
 from torchbeast.agents.agent import Agent, overrides
 from torchbeast.agents.data import Nest, Rollout, Step
-from torchbeast.agents.greedy import greedily
+from torchbeast.agents.distributions import greedily
 from torchbeast.errors import UsageError
+from torchbeast.fleet.handshake import EnvSpaces
 from torchbeast.learning.compute import forked_rng
 
 _ROWS = 8
@@ -33,13 +33,13 @@ def set_greedy(agent: Agent) -> None:
         agent.forward = functools.partial(greedily, agent.forward)  # type: ignore[method-assign]
 
 
-def make_greedy(agent: Agent, offer: Offer, device: torch.device) -> None:
+def make_greedy(agent: Agent, env_spaces: EnvSpaces, device: torch.device) -> None:
     """`set_greedy`, but it refuses an agent whose actions would still differ for equal inputs."""
     set_greedy(agent)
     first, deadline = None, time.monotonic() + _MOST_SECONDS
     with forked_rng(device), torch.inference_mode():
         probe = copy.deepcopy(agent).eval()
-        inputs = _inputs(probe, offer, device)
+        inputs = _inputs(probe, env_spaces, device)
         for call in range(_MOST_CALLS if overrides(agent, "act") else 2):
             (action, *_), _ = probe.act(*optree.tree_map(torch.clone, inputs))
             first = first or optree.tree_leaves(action)
@@ -74,7 +74,7 @@ def has_diverged(agent: Agent, rollout: Rollout | None, device: torch.device) ->
         return bool(re.search(r"\b(nan|inf)\b", str(error)))
 
 
-def find_heads(agent: Agent, offer: Offer, device: torch.device) -> list[nn.Module]:
+def find_heads(agent: Agent, env_spaces: EnvSpaces, device: torch.device) -> list[nn.Module]:
     """The layers with parameters that come last on some path to the policy or the value."""
     probe = copy.deepcopy(agent).eval().requires_grad_(True)
     makers: dict[Any, str] = {}  # The layer that each node of the graph is the result of.
@@ -87,7 +87,7 @@ def find_heads(agent: Agent, offer: Offer, device: torch.device) -> list[nn.Modu
         if name and next(module.parameters(recurse=False), None) is not None:
             module.register_forward_hook(functools.partial(note, name))
     with forked_rng(device), torch.enable_grad():
-        output, _ = probe(*_inputs(probe, offer, device))
+        output, _ = probe(*_inputs(probe, env_spaces, device))
         log_prob = output.policy.log_prob(output.policy.sample())
     names, seen, nodes = set(), {None}, [log_prob.grad_fn, output.value.grad_fn]
     while nodes:
@@ -100,8 +100,8 @@ def find_heads(agent: Agent, offer: Offer, device: torch.device) -> list[nn.Modu
     return list(map(agent.get_submodule, sorted(names)))
 
 
-def _inputs(agent: Agent, offer: Offer, device: torch.device) -> tuple[Step, Nest]:
-    return to_device((made_up_step(offer, _ROWS), agent.initial_state(_ROWS)), device)
+def _inputs(agent: Agent, env_spaces: EnvSpaces, device: torch.device) -> tuple[Step, Nest]:
+    return to_device((made_up_step(env_spaces, _ROWS), agent.initial_state(_ROWS)), device)
 
 
 def _tensors_in(nest: Nest) -> Iterator[Tensor]:

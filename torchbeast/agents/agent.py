@@ -9,18 +9,17 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from torchbeast.agents.data import Nest, Output, Rollout, Step
-from torchbeast.agents.distributions import logits_for_kernels, sample_with_log_prob
-from torchbeast.agents.greedy import Greedy
+from torchbeast.agents.distributions import Greedy, logits_for_kernels, sample_with_log_prob
 from torchbeast.agents.normalization import Normalizers
 from torchbeast.agents.policy_head import PolicyHead
-from torchbeast.config import Config
 from torchbeast.envs.images import mark_images
 from torchbeast.learning import optimizers
 from torchbeast.learning.compute import suits_kernels
 from torchbeast.learning.fused_loss import FUSED_LOSSES, fused_loss
 from torchbeast.learning.losses import Loss, appo_loss, clip_and_scale, impala_loss
-from torchbeast.learning.muon import Muon
+from torchbeast.learning.optimizers import Muon
 from torchbeast.learning.ppo import ppo_loss
+from torchbeast.settings.config import Config
 
 _LOSSES: dict[str, Callable[..., Loss]] = {
     "impala": impala_loss,

@@ -8,10 +8,10 @@ from torch import nn
 
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.networks import ImpalaResNet, Mlp, NatureCnn, NormedMlp, SmallConv
-from torchbeast.config import Config
 from torchbeast.envs.images import image_side, mark_images, reading_images
 from torchbeast.errors import UsageError
 from torchbeast.importing import check_arguments, import_callable, name_of
+from torchbeast.settings.config import Config
 
 _IMAGE_NETWORKS: dict[str, type[NatureCnn | SmallConv | ImpalaResNet]] = {
     "nature": NatureCnn,

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import optree
@@ -12,6 +12,7 @@ from torch.distributions import kl_divergence, register_kl
 from torch.nn import functional
 
 from torchbeast import _core
+from torchbeast.errors import UsageError
 from torchbeast.learning.compute import suits_kernels
 from torchbeast.learning.ppo import categorical_parts
 
@@ -199,3 +200,27 @@ for _p, _q, _divergence in (
     (Joint, Joint, _kl_of_joints),
 ):
     register_kl(_p, _q)(_divergence)
+
+
+class Greedy:
+    """`policy`, but its `sample` is its `mode`."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+
+    def sample(self) -> Any:
+        try:
+            return self._policy.mode
+        except (AttributeError, NotImplementedError) as error:
+            raise UsageError(
+                f"A greedy action is the policy's `mode`, which {type(self._policy).__name__} "
+                f"lacks ({error!r}). Add one, or evaluate with sampled actions."
+            ) from error
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._policy, name)
+
+
+def greedily(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    output, state = forward(*arguments, **options)
+    return output._replace(policy=Greedy(output.policy)), state

@@ -1,18 +1,114 @@
-"""The torso of a network, for any observation space."""
+"""Turns observations of any space into float tensors, and those into features."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from gymnasium import Space
+from gymnasium import Space, spaces
 from torch import Tensor, nn
 
+from torchbeast import _core
 from torchbeast.agents.data import Nest
-from torchbeast.agents.inputs import FlatInput, ImageInput
 from torchbeast.agents.tanh_layers import tanh_layer
-from torchbeast.envs.images import SMALLEST_NATURE_SIDE, SMALLEST_SIDE, image_side
-from torchbeast.envs.spaces import Leaf, flatten_space
+from torchbeast.envs.images import SMALLEST_NATURE_SIDE, SMALLEST_SIDE, image_side, layout_of
+from torchbeast.envs.spaces import Leaf, choices_of, flatten_space
 from torchbeast.errors import UsageError
+from torchbeast.learning.compute import is_plain_cpu
+
+# A CPU convolves this many at a time, so that their maps stay in its cache: 37 Atari stacks.
+_VALUES_IN_CACHE = 2**20
+# The frame kernel uses one thread. Past this many, torch's own passes may win.
+_MAX_KERNEL_THREADS = 2
+
+
+def as_float(observation: Tensor, divisor: float) -> Tensor:
+    if observation.dtype is torch.float32 and divisor == 1:
+        return observation
+    # Dividing integers gives floats, in one pass over the frames.
+    return observation.float() if divisor == 1 else observation / divisor
+
+
+def divisor_of(space: Space[Any]) -> float:
+    """255 for pixels. Other spaces, such as 0-or-1 planes stored as uint8, stay as they are."""
+    is_pixels = (
+        isinstance(space, spaces.Box) and space.dtype == np.uint8 and space.high.max() == 255
+    )
+    return 255 if is_pixels else 1
+
+
+class FlatInput(nn.Module):
+    """One leaf as a vector of `size`: choices are one-hot, and other values are flattened."""
+
+    offsets: Tensor | None
+
+    def __init__(self, leaf: Leaf, counts_from_zero: bool = False) -> None:
+        super().__init__()
+        self._divisor = divisor_of(leaf.space)
+        self._num_values = self.size = math.prod(leaf.shape)
+        offsets = None
+        if leaf.is_choice:
+            start, counts = (torch.tensor(part).flatten() for part in choices_of(leaf.space))
+            offsets = counts.cumsum(0) - counts - (0 if counts_from_zero else start)
+            self.size = int(counts.sum())
+        self.register_buffer("offsets", offsets, persistent=False)
+
+    def forward(self, values: Tensor) -> Tensor:
+        """Maps [T, B, ...] to float [T, B, size]."""
+        if values.dim() != 3:
+            values = values.reshape(*values.shape[:2], self._num_values)
+        if self.offsets is None:
+            return as_float(values, self._divisor)
+        zeros = torch.zeros(*values.shape[:2], self.size, device=values.device)
+        return zeros.scatter_(-1, values + self.offsets, 1.0)
+
+
+class ImageInput:
+    """Reads images of any layout."""
+
+    def __init__(self, space: Space[Any]) -> None:
+        layout = layout_of(space)
+        assert layout
+        self._sides = layout.height_axis + 1, layout.height_axis + 2  # After the batch.
+        self.divisor = divisor_of(space)
+        self.channels, self.height, self.width = layout.channels, layout.height, layout.width
+        self.side = min(self.height, self.width)
+
+    def through(self, torso: Callable[[Tensor], Tensor], observation: Tensor) -> Tensor:
+        """Maps [T, B, ...] to [T * B, F], by a `torso` that takes float [N, C, H, W]."""
+        images = observation.flatten(0, 1)
+        if not images.is_cpu or torch.compiler.is_compiling():
+            return torso(self._as_float(images))
+        count = min(len(images), -(-images.numel() // (_VALUES_IN_CACHE * torch.get_num_threads())))
+        if count <= 1:
+            return torso(self._as_float(images))
+        return torch.cat([torso(self._as_float(part)) for part in images.tensor_split(count)])
+
+    def channels_first(self, images: Tensor) -> Tensor:
+        """Maps [N, ...] to [N, C, H, W]. That is a view, unless a stack has its colours last."""
+        images = images.movedim(self._sides, (-2, -1))
+        return images.flatten(1, -3) if images.dim() > 3 else images.unsqueeze(1)
+
+    def _as_float(self, images: Tensor) -> Tensor:
+        # Convolutions are faster in this memory order, and it is cheapest to reach in uint8.
+        images = self.channels_first(images)
+        pixels = images.permute(0, 2, 3, 1)
+        if _suits_frame_kernel(images):
+            floats = torch.empty(pixels.shape, device="cpu")
+            _core.write_frames(images.numpy(), self.divisor, floats.numpy())
+        else:
+            floats = as_float(pixels.contiguous(), self.divisor)
+        return floats.permute(0, 3, 1, 2)
+
+
+def _suits_frame_kernel(images: Tensor) -> bool:
+    return (
+        is_plain_cpu(images, torch.uint8)
+        and images.is_contiguous()
+        and torch.get_default_dtype() is torch.float32
+        and torch.get_num_threads() <= _MAX_KERNEL_THREADS
+    )
 
 
 class Encoder(nn.Module):

@@ -13,18 +13,23 @@ from torchbeast._core import Activation
 from torchbeast.agents.actor_critic import ActorCritic, with_clipped_reward
 from torchbeast.agents.conv_layers import activate, as_rows, conv_and_dense, fit_one_kernel
 from torchbeast.agents.data import Nest, Output, Rollout, Step
-from torchbeast.agents.encoder import Encoder, check_hidden_sizes, leaf_encoder
-from torchbeast.agents.inputs import FlatInput, ImageInput
+from torchbeast.agents.encoder import (
+    Encoder,
+    FlatInput,
+    ImageInput,
+    check_hidden_sizes,
+    leaf_encoder,
+)
 from torchbeast.agents.normalization import standardized_leaves
 from torchbeast.agents.plain_conv import PlainConv
 from torchbeast.agents.plain_mlp import PlainMlp
 from torchbeast.agents.policy_head import action_mask_of, start_even
-from torchbeast.config import Config
 from torchbeast.envs.images import SMALLEST_NATURE_SIDE, SMALLEST_SIDE
 from torchbeast.envs.spaces import flatten_actions, flatten_space, has_box
 from torchbeast.errors import UsageError
 from torchbeast.learning.fused_loss import FUSED_LOSSES
 from torchbeast.learning.sparse_conv import suits_conv_kernel
+from torchbeast.settings.config import Config
 
 _FIRST_DEVIATION = 0.5
 

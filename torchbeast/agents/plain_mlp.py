@@ -12,13 +12,12 @@ from torch import Tensor, nn
 from torchbeast import _core
 from torchbeast.agents.data import Rollout, Step
 from torchbeast.agents.distributions import is_categorical_as_written
-from torchbeast.agents.encoder import Encoder
-from torchbeast.agents.inputs import FlatInput
+from torchbeast.agents.encoder import Encoder, FlatInput
 from torchbeast.agents.policy_head import MASK_KEY, PolicyHead
 from torchbeast.agents.tanh_layers import fits_dense_kernel, is_hooked, is_replaced
-from torchbeast.config import Config
 from torchbeast.learning.compute import HAS_WIDE_VECTORS, is_plain_cpu_float, suits_kernels
 from torchbeast.learning.fused_loss import Floats, loss_gradients, with_known_gradients
+from torchbeast.settings.config import Config
 
 # Gives a policy the present weights, under a version.
 PolicyLoader = Callable[[int], None]

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.data import Nest, Output, Step
 from torchbeast.agents.policy_head import PolicyHead
-from torchbeast.config import Config
 from torchbeast.learning.sparse_conv import skipping_zeros
 from torchbeast.learning.wide_layers import is_onednn_faster, on_onednn
+from torchbeast.settings.config import Config
 
 Forward = Callable[..., tuple[Output, Nest]]
 

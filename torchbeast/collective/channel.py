@@ -10,8 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torchbeast.collective.differences import who_has_what
-from torchbeast.collective.meeting import Meeting
+from torchbeast.collective.meeting import Meeting, who_has_what
 from torchbeast.errors import CollectiveError
 
 _DESCRIPTION_BYTES = 512

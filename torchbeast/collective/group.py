@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch.nn import functional
 
 from torchbeast.collective.channel import Channel, Handle
+from torchbeast.collective.meeting import share_of
 from torchbeast.collective.packing import Bytes, Nest, Operands, describe, flatten, lengths_of
-from torchbeast.collective.shares import share_of
 
 Op = Literal["sum", "mean", "min", "max"]
 

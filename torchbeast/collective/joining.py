@@ -1,23 +1,29 @@
-"""Makes this process one of the world's ranks, for the length of a `with` block."""
+"""Makes this process one of the world's ranks: its device, its backend and one shared model."""
 
 import contextlib
+import hashlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
-from torchbeast.collective.backends import HOST_BACKENDS, choose_backend, choose_device
 from torchbeast.collective.channel import Channel
-from torchbeast.collective.differences import check_same
 from torchbeast.collective.group import Group
-from torchbeast.collective.meeting import Meeting, read_ranks
+from torchbeast.collective.meeting import Meeting, check_same, read_ranks
+from torchbeast.collective.packing import describe
 from torchbeast.collective.store_meeting import StoreMeeting
-from torchbeast.errors import CollectiveError, UsageError
+from torchbeast.errors import CollectiveError, UsageError, did_you_mean
 
 # The last is the current one.
 _worlds = [Group(Channel())]
+
+
+# Neither needs a device for each rank, and nests reach both through host memory.
+HOST_BACKENDS = ("gloo", "mpi")
 
 
 def world() -> Group:
@@ -105,3 +111,73 @@ def _form_process_group(
             f"set {backend.upper()}_SOCKET_IFNAME to the interface that leads to them."
         ) from None
     cleanup.callback(dist.destroy_process_group)
+
+
+def choose_device(named: str | None, backend: str, local_rank: int | None) -> torch.device:
+    """The `named` device, or else the accelerator of `local_rank`; None takes the current one."""
+    if named is None:
+        kinds = {name: kind for kind, name in dist.Backend.default_device_backend_map.items()}
+        is_vendors = backend in kinds and backend not in ("nccl", *HOST_BACKENDS)
+        if is_vendors and dist.is_backend_available(backend):
+            named = kinds[backend]
+        else:
+            named = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(named)
+        module = torch.get_device_module(device)
+    except RuntimeError:
+        raise UsageError(f"This torch has no device {named}. Fix --rank_table.") from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    count, index = module.device_count(), device.index
+    if index is None and count:
+        index = module.current_device() if local_rank is None else local_rank
+        index = index % count if backend in HOST_BACKENDS else index
+    if index is None or index >= count:
+        raise UsageError(
+            f"A learner needs {device.type}:{index or 0}, but this host has {count} such devices. "
+            "Start fewer, or share the devices with --backend gloo."
+        )
+    module.set_device(index)
+    # With its index, because other threads do not inherit the current device.
+    return torch.device(device.type, index)
+
+
+def choose_backend(name: str, device: torch.device) -> str:
+    if name == "auto":
+        name = dist.Backend.default_device_backend_map.get(device.type, "gloo")
+    known = set(dist.Backend.backend_list) - {"undefined", "fake"}
+    available = sorted(filter(dist.is_backend_available, known))
+    if name not in available:
+        hint = did_you_mean(name, available) or " A vendor's backend comes with its torch plug-in."
+        raise UsageError(
+            f"--backend {name} is not in this build of torch, which has {', '.join(available)}."
+            + hint
+        )
+    if device.type not in dist.Backend.backend_capability.get(name, [device.type]):
+        raise UsageError(f"--backend {name} does not run on the {device.type}. Use --backend auto.")
+    return name
+
+
+def check_same_model(module: nn.Module, meeting: Meeting, more: Mapping[str, Any]) -> None:
+    """Compares the ranks' parameters and buffers, but not their values, and the text of `more`."""
+    if meeting.size == 1:
+        return
+    view = {name: str(value) for name, value in more.items()}
+    for name, parameter in module.named_parameters():
+        view[name] = describe(parameter) + " (frozen)" * (not parameter.requires_grad)
+        if not parameter.is_contiguous():
+            view[name] += f" with strides {parameter.stride()}"
+    view |= {name: describe(buffer) for name, buffer in module.named_buffers()}
+    order = hashlib.sha256(" ".join(view).encode(errors="replace")).hexdigest()[:8]
+    fix = "Give them all the same code and envs."
+    check_same(meeting.exchange(view), "the model", fix)
+    check_same(meeting.exchange({"the order of its layers": order}), "the model", fix)
+
+
+@torch.no_grad()
+def copy_from_first(module: nn.Module, group: Group) -> None:
+    if group.size > 1:
+        tensors = [*module.parameters(), *module.buffers()]
+        for ours, first in zip(tensors, group.broadcast(tensors), strict=True):
+            ours.copy_(first)

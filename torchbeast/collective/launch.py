@@ -20,7 +20,7 @@ from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 from torchbeast.collective import launched
 from torchbeast.errors import CollectiveError, UsageError
-from torchbeast.stopping import WARNING_SIGNALS, pass_on
+from torchbeast.signals import WARNING_SIGNALS, pass_on
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
 from torchbeast.errors import CollectiveError, EnvError, SaveError, UsageError
-from torchbeast.stopping import STOP_SIGNALS, WARNING_SIGNALS
+from torchbeast.signals import STOP_SIGNALS, WARNING_SIGNALS
 
 ORDERS = "orders"
 

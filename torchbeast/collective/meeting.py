@@ -1,6 +1,8 @@
-"""What ranks tell each other before, and without, a process group."""
+"""What ranks tell each other before, and without, a process group. It imports no torch."""
 
 import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -8,6 +10,9 @@ from torchbeast.errors import UsageError
 
 if TYPE_CHECKING:
     from torch.distributed import Store
+
+
+_MOST_NAMED = 4
 
 
 def read_ranks(rank_name: str, size_name: str) -> tuple[int, int] | None:
@@ -59,3 +64,35 @@ class Meeting:
 
     def report(self, error: BaseException) -> None:
         """Leaves the cause for the ranks that will miss this one."""
+
+
+def share_of(total: int, rank: int, size: int) -> range:
+    """One of `size` runs that cover `range(total)`. The remainder goes to the lowest ranks."""
+    each, remainder = divmod(total, size)
+    start = rank * each + min(rank, remainder)
+    return range(start, start + each + (rank < remainder))
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+
+
+def who_has_what(values: Sequence[Any]) -> str:
+    """For one value from each rank: "8 on ranks 0, 2 but 9 on rank 1"."""
+    ranks_by_value = defaultdict(list)
+    for rank, value in enumerate(values):
+        ranks_by_value[str(value)].append(rank)
+    return " but ".join(f"{text} on {name_ranks(ranks)}" for text, ranks in ranks_by_value.items())
+
+
+def check_same(views: Sequence[Mapping[str, Any]], topic: str, fix: str) -> None:
+    """Refuses `views`, one from each rank, unless they are all equal."""
+    differences = []
+    for name in dict.fromkeys(name for view in views for name in view):
+        values = [view.get(name, "absent") for view in views]
+        if any(value != values[0] for value in values):
+            differences.append(f"{name} is {who_has_what(values)}")
+    if len(differences) > _MOST_NAMED:
+        differences[_MOST_NAMED:] = [f"and {len(differences) - _MOST_NAMED} more"]
+    if differences:
+        raise UsageError(f"The ranks disagree on {topic}: {'; '.join(differences)}. {fix}")

@@ -12,10 +12,9 @@ import numpy as np
 import torch
 
 from torchbeast.compat import nest
-from torchbeast.compat.errors import ClosedBatchingQueue
-from torchbeast.compat.queues import BatchingQueue, DynamicBatcher
-from torchbeast.envs import protocol, rpcenv
-from torchbeast.envs.addresses import check_owner
+from torchbeast.compat.queues import BatchingQueue, ClosedBatchingQueue, DynamicBatcher
+from torchbeast.protocol import messages, rpcenv
+from torchbeast.protocol.addresses import check_owner
 
 CONNECT_SECONDS = 600.0
 _POLL_SECONDS = 0.1
@@ -50,7 +49,7 @@ class ActorPool:
     def run(self) -> None:
         """Returns once the queues are closed. The first error of any actor ends it at once."""
         endings: queue.Queue[BaseException | None] = queue.Queue(len(self._addresses))
-        options = [*protocol.client_options(None).items(), ("grpc.max_reconnect_backoff_ms", 1000)]
+        options = [*messages.client_options(None).items(), ("grpc.max_reconnect_backoff_ms", 1000)]
         with contextlib.ExitStack() as channels:
             for actor, address in enumerate(self._addresses):
                 check_owner(address)

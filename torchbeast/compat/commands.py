@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torchbeast.command_settings import EvalCommand
 from torchbeast.compat.flags import DEFAULT_PIPES
-from torchbeast.config import OLD_SAVEDIR, Config
-from torchbeast.envs.addresses import numbered_pipes
 from torchbeast.errors import UsageError
-from torchbeast.journal import LOG_FORMAT
+from torchbeast.fleet.events import LOG_FORMAT
+from torchbeast.protocol.addresses import numbered_pipes
 from torchbeast.runs.directory import CHECKPOINT, expand, find_checkpoint, with_old_savedir
-from torchbeast.stopping import REQUEUE_STATUS
+from torchbeast.settings.commands import EvalCommand
+from torchbeast.settings.config import OLD_SAVEDIR, Config
+from torchbeast.signals import REQUEUE_STATUS
 
 _TEST_EPISODES = 10
 

@@ -2,22 +2,22 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from pydantic.fields import FieldInfo
 
-from torchbeast.command_line import (
+from torchbeast.errors import UsageError
+from torchbeast.settings.config import OLD_SAVEDIR, Config, OldSettings, ServerConfig
+from torchbeast.settings.flags import (
     USAGE,
     add_version_flag,
     flag_groups,
     parse_flags,
     spell_switches,
+    with_file,
 )
-from torchbeast.config import OLD_SAVEDIR, Config, OldSettings, ServerConfig
-from torchbeast.config_file import with_file
-from torchbeast.errors import UsageError
-from torchbeast.presets import PRESETS
+from torchbeast.settings.presets import PRESETS
 
 Command = Literal["polybeast_learner", "polybeast_env", "monobeast"]
 
@@ -52,6 +52,18 @@ _ABOUT = {
     "polybeast_learner": "Trains with the 2019 defaults, on servers that are running.",
     "polybeast_env": "Serves an env to learners.",
     "monobeast": "Trains with the 2019 defaults, on local envs.",
+}
+
+
+_FIXES = {
+    **dict.fromkeys(
+        (
+            *("Net", "AtariNet", "inference", "learn", "act", "get_batch", "create_buffers"),
+            *("compute_baseline_loss", "compute_entropy_loss", "compute_policy_gradient_loss"),
+        ),
+        "Put the change in a torchbeast.Agent, and give --agent module:Class",
+    ),
+    **dict.fromkeys(("create_env", "Env", "serve"), "Give --env module:callable"),
 }
 
 
@@ -127,3 +139,20 @@ def spell_out(argv: Sequence[str], *commands: Command) -> list[str]:
         return found[0] + equals + value if is_prefix else word
 
     return list(map(complete, argv))
+
+
+def refuse_patches(namespace: Mapping[str, Any]) -> None:
+    """`namespace` is the `globals()` of a command. Running on would ignore the user's code."""
+    for name, fix in _FIXES.items():
+        if name in namespace and namespace[name] is not _original(namespace, name):
+            raise UsageError(
+                f"{namespace['__name__']}.{name} was replaced, but the command does not call it. "
+                f"{fix}."
+            )
+
+
+def _original(namespace: Mapping[str, Any], name: str) -> Any:
+    try:
+        return namespace["__getattr__"](name)
+    except AttributeError:
+        return None

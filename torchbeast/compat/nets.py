@@ -1,4 +1,4 @@
-"""The stock `resnet` and `nature` networks behind their 2019 signatures."""
+"""The stock `resnet` and `nature` networks, and the loss's terms, with their 2019 signatures."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from torchbeast.agents.data import Step
 from torchbeast.agents.distributions import Categorical
 from torchbeast.agents.networks import ImpalaResNet, NatureCnn
 from torchbeast.agents.recurrence import unroll
-from torchbeast.config import Config
+from torchbeast.settings.config import Config
 
 
 class _OldSignatures(ActorCritic):
@@ -65,3 +65,17 @@ class AtariNet(_OldSignatures, NatureCnn):
 
 def _transposed(state: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return tuple(torch.transpose(leaf, 0, 1) for leaf in state)
+
+
+def compute_baseline_loss(advantages: Tensor) -> Tensor:
+    return 0.5 * advantages.square().sum()
+
+
+def compute_entropy_loss(logits: Tensor) -> Tensor:
+    """The negative entropy of `logits` [T, B, A]."""
+    return -Categorical(logits).entropy().sum()
+
+
+def compute_policy_gradient_loss(logits: Tensor, actions: Tensor, advantages: Tensor) -> Tensor:
+    log_prob = Categorical(logits).log_prob(actions).view_as(advantages)
+    return -(log_prob * advantages.detach()).sum()

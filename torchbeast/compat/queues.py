@@ -13,7 +13,6 @@ from typing import Any, Generic, Self, TypeVar
 import torch
 
 from torchbeast.compat import nest
-from torchbeast.compat.errors import AsyncError, ClosedBatchingQueue
 
 COMPUTE_SECONDS = 600.0
 
@@ -232,3 +231,11 @@ def _as_tensors(tensors: Any) -> Any:
         return leaf
 
     return nest.map(check, tensors)
+
+
+class ClosedBatchingQueue(Exception):
+    pass
+
+
+class AsyncError(Exception):
+    pass

@@ -1,4 +1,4 @@
-"""The 2019 Server, which needs no spaces and passes any nest of arrays through."""
+"""The 2019 Server, which needs no spaces, and the functions of the 2019 `polybeast_env`."""
 
 import threading
 from collections.abc import Callable
@@ -9,11 +9,15 @@ import grpc
 import numpy as np
 import optree
 
-from torchbeast.envs import protocol, rpcenv
-from torchbeast.envs.access import Access
-from torchbeast.envs.from_old_api import takes_seed
-from torchbeast.envs.listening import add_2019_service, listen
+from torchbeast.envs.factory import EnvFactory
+from torchbeast.envs.old_gym import takes_seed
 from torchbeast.errors import UsageError
+from torchbeast.protocol import messages, rpcenv
+from torchbeast.protocol.access import Access
+from torchbeast.server.grpc_server import add_2019_service, listen
+from torchbeast.server.old_gym import AsOldApi
+
+_lock = threading.Lock()
 
 
 class Server:
@@ -30,9 +34,9 @@ class Server:
             if self._server:
                 raise RuntimeError("Server already running")
             server = grpc.server(
-                ThreadPoolExecutor(protocol.MAX_GROUPS_PER_SERVER, "env"),
-                maximum_concurrent_rpcs=protocol.MAX_GROUPS_PER_SERVER,
-                options=list(protocol.server_options(None).items()),
+                ThreadPoolExecutor(messages.MAX_GROUPS_PER_SERVER, "env"),
+                maximum_concurrent_rpcs=messages.MAX_GROUPS_PER_SERVER,
+                options=list(messages.server_options(None).items()),
             )
             add_2019_service(server, lambda actions, _: rpcenv.steps_of(self._make_env, actions))
             address = listen(server, self._address, Access())
@@ -81,3 +85,12 @@ class _EitherApi:
         action = optree.tree_map(lambda leaf: leaf[()], action)
         observation, reward, terminated, truncated, _ = self._env.step(action)
         return optree.tree_map(np.asarray, observation), reward, terminated or truncated
+
+
+def create_env(env_name: str, lock: Any = _lock) -> AsOldApi:
+    with lock:
+        return AsOldApi(EnvFactory(env_name))
+
+
+def serve(env_name: str, server_address: str) -> None:
+    Server(lambda: create_env(env_name), server_address).run()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchbeast.compat import losses, nest
+from torchbeast.compat import nest, nets
 from torchbeast.core import vtrace
 
 _inference_lock, _learning_lock = threading.Lock(), threading.Lock()
@@ -97,7 +97,7 @@ def _terms(
         acted.policy_logits, logits, acted.action, discounts, rewards, values, model.baseline[-1]
     )
     return {
-        "pg_loss": losses.compute_policy_gradient_loss(logits, acted.action, targets.pg_advantages),
-        "baseline_loss": flags.baseline_cost * losses.compute_baseline_loss(targets.vs - values),
-        "entropy_loss": flags.entropy_cost * losses.compute_entropy_loss(logits),
+        "pg_loss": nets.compute_policy_gradient_loss(logits, acted.action, targets.pg_advantages),
+        "baseline_loss": flags.baseline_cost * nets.compute_baseline_loss(targets.vs - values),
+        "entropy_loss": flags.entropy_cost * nets.compute_entropy_loss(logits),
     }

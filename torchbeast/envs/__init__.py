@@ -1,1 +1,1 @@
-"""Makes, describes and steps groups of envs, and serves them. Never imports torch."""
+"""Makes, describes and steps envs. It imports neither torch nor anything of the network."""

@@ -1,8 +1,10 @@
-"""Turns what the user gave as the env into env objects."""
+"""Turns what the user gave as the env into env objects, and says which task each env runs."""
 
+import collections
 import contextlib
 import dataclasses
 import pickle
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,10 +14,9 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
 from torchbeast.envs import atari
-from torchbeast.envs.atari_screen import DrawnAtari
-from torchbeast.envs.from_old_api import FromOldApi, Mock, has_old_api
+from torchbeast.envs.atari import DrawnAtari
+from torchbeast.envs.old_gym import FromOldApi, Mock, has_old_api
 from torchbeast.envs.registry import PackedRegistry, find_spec, portable
-from torchbeast.envs.tasks import Tasks
 from torchbeast.errors import UsageError
 from torchbeast.importing import (
     check_arguments,
@@ -26,12 +27,56 @@ from torchbeast.importing import (
     signature_of,
 )
 
+MAX_TASKS = 1024
+# The tasks take turns this often over the indices, so that each server and learner has them all.
+_TURNS = 8
+
+
 AnyEnv = gymnasium.Env[Any, Any] | VectorEnv[Any, Any, Any]
 OneSource = str | Callable[..., Any]
 EnvSource = OneSource | Sequence[OneSource]
 
 # Arguments that gymnasium.make keeps for itself.
 _MAKE_ARGUMENTS = ("max_episode_steps", "disable_env_checker")
+
+
+class Tasks(NamedTuple):
+    names: list[str]  # As the log shows them.
+    first_env: int
+    run_length: int  # Of neighbours that share a task, and so can share a vector env.
+
+    @staticmethod
+    def names_in(env: str) -> list[str]:
+        names = [name.strip() for name in env.split(",") if name.strip()]
+        if not 1 <= len(names) <= MAX_TASKS:
+            raise UsageError(f"--env takes 1 to {MAX_TASKS} envs, with commas between them.")
+        return names
+
+    @staticmethod
+    def of_run(env: str, env_ids: range, vector_size: int = 1) -> "Tasks":
+        names, seen = [], collections.Counter[str]()
+        for name in Tasks.names_in(env):
+            seen[name] += 1
+            names.append(name if seen[name] == 1 else f"{name}#{seen[name]}")
+        each, rest = divmod(len(env_ids), len(names))
+        if not each:
+            raise UsageError(f"--num_actors must be at least {len(names)}, one for each task.")
+        if vector_size > 1:
+            return Tasks(names, env_ids.start, vector_size)
+        lengths = range(1, 1 if rest else each // _TURNS + 1)
+        return Tasks(names, env_ids.start, max((n for n in lengths if each % n == 0), default=1))
+
+    def of(self, env_id: int) -> int:
+        return (env_id - self.first_env) // self.run_length % len(self.names)
+
+
+def is_same_env(one: str, other: str) -> bool:
+    """An id is the same with or without the module that registers it."""
+
+    def short(env: str) -> list[str]:
+        return [re.sub(r"^[\w.]+:(?=.*[-/])", "", name.strip()) for name in env.split(",")]
+
+    return short(one) == short(other)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,6 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from torchbeast.envs.protocol import MAX_FAULT_BYTES
 from torchbeast.errors import EnvError
 
 # An env that calls sys.exit() has failed like any other.
@@ -36,12 +35,3 @@ def env_raised(error: BaseException, env_indices: Sequence[int], method: str) ->
     report.stack[:] = users_frames(report.stack)
     text = "".join(report.format()).rstrip()
     return EnvError(f"{describe_envs(env_indices)} failed in {method}:\n{text}")
-
-
-def fault_text(error: Exception) -> str:
-    """The error's message as a link can carry it: valid UTF-8, and of bounded size."""
-    text = str(error).encode(errors="backslashreplace")
-    if len(text) > MAX_FAULT_BYTES:
-        # The start names the env, and the end the exception.
-        text = text[: MAX_FAULT_BYTES // 2] + b"\n...\n" + text[8 - MAX_FAULT_BYTES // 2 :]
-    return text.decode(errors="ignore")

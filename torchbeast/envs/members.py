@@ -1,31 +1,43 @@
-"""Builds, rebuilds and closes the env objects of a group."""
+"""Builds, seeds, checks, rebuilds and closes the env objects of a group."""
 
 import bisect
+import ctypes
 import itertools
 import logging
 import math
+import random
 import sys
 from collections.abc import Callable, Sequence
 from threading import current_thread, main_thread
+from typing import Any
 
-from gymnasium.vector import VectorEnv
+import numpy as np
+from gymnasium import Env
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
-from torchbeast.envs import wrappers
-from torchbeast.envs.actions import ActionFormat
 from torchbeast.envs.factory import AnyEnv, EnvFactory
 from torchbeast.envs.faults import ENV_EXCEPTIONS, env_raised
-from torchbeast.envs.infos import InfoFormat
-from torchbeast.envs.observations import ObservationFormat
-from torchbeast.envs.options import Options
-from torchbeast.envs.protocol import Block
-from torchbeast.envs.seeds import replacement_seed, seed_torch
 from torchbeast.envs.spaces import AnySpace, holdable_part
-from torchbeast.envs.steppers import NativeVectorEnv, SingleEnvs, Stepper
+from torchbeast.envs.steppers import Block, NativeVectorEnv, Options, SingleEnvs, Stepper
+from torchbeast.envs.values import ActionFormat, InfoFormat, ObservationFormat
 from torchbeast.errors import EnvError, UsageError
+from torchbeast.protocol.messages import MAX_ENVS_PER_GROUP
 
 logger = logging.getLogger(__name__)
 
 _SPACES = "observation", "action"
+
+
+# ale-py takes 32-bit signed seeds, and a vector env adds each env's position to its seed.
+_LIMIT = 2**31 - MAX_ENVS_PER_GROUP
+
+
+_SCALED_RETURNS = (
+    "The env's NormalizeReward wrapper scales its rewards, so the log and evaluation show the "
+    "wrapper's returns and not the env's own. For those, drop it and use --normalize_returns."
+)
+# By id. Training and evaluation may have envs in one process.
+_layers_in_use: dict[int, Any] = {}
 
 
 class Members:
@@ -119,8 +131,8 @@ class Members:
         may_seed = "torch" not in sys.modules and current_thread() is main_thread()
         try:
             env = self._envs[first] = factory.make(env_index, self.seeds[first], num_envs)
-            self._claims[first] = wrappers.claim(env, factory.name)
-            self.notes |= dict.fromkeys(wrappers.check_statistics(env, factory.name))
+            self._claims[first] = claim(env, factory.name)
+            self.notes |= dict.fromkeys(check_statistics(env, factory.name))
         except UsageError:
             raise
         except ENV_EXCEPTIONS as error:
@@ -135,7 +147,7 @@ class Members:
             self._envs.pop(first).close()
         except ENV_EXCEPTIONS as error:
             logger.warning("%s", env_raised(error, env_indices, "close"))
-        wrappers.release(self._claims.pop(first, []))
+        release(self._claims.pop(first, []))
         self._note_close()
 
     def _part_at(self, first: int) -> slice:
@@ -168,3 +180,83 @@ class Members:
 
 def _count_of(env: AnyEnv) -> int:
     return env.num_envs if isinstance(env, VectorEnv) else 1
+
+
+def env_seed(run_seed: int | None, env_index: int, resumes: int, restarts: int) -> int:
+    return _draw(run_seed, (env_index, resumes, restarts) if restarts else (env_index, resumes))
+
+
+def replacement_seed(earlier_seed: int, env_index: int) -> int:
+    return _draw(earlier_seed, (env_index,))
+
+
+def seed_global_generators(first_seed: int) -> None:
+    """Those of Python, NumPy, C and, if it is loaded, torch. `first_seed` is the group's."""
+    python, numpy, c = (_draw(first_seed, (0, which)) for which in range(3))
+    random.seed(python)
+    np.random.seed(numpy)
+    ctypes.CDLL(None).srand(c)
+    seed_torch(first_seed)
+
+
+def seed_torch(first_seed: int) -> None:
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(_draw(first_seed, (0, 3)))
+
+
+def _draw(entropy: int | None, key: tuple[int, ...]) -> int:
+    return int(np.random.SeedSequence(entropy, spawn_key=key).generate_state(1)[0]) % _LIMIT
+
+
+def claim(env: Any, name: str) -> list[int]:
+    """Refuses an env that is, or wraps, one in use. Returns what `release` takes."""
+    layers = _layers_of(env)
+    own = {id(layer): layer for layer in layers}
+    if len(own) < len(layers) or not own.keys().isdisjoint(_layers_in_use):
+        raise UsageError(
+            f"--env {name} gave the same {type(layers[-1]).__name__} object twice, so those envs "
+            "would step each other's episodes. Make it build a new env at each call."
+        )
+    _layers_in_use.update(own)
+    return list(own)
+
+
+def release(claimed: list[int]) -> None:
+    for key in claimed:
+        del _layers_in_use[key]
+
+
+def check_statistics(env: Any, name: str) -> list[str]:
+    """Refuses statistics that the policy depends on. Returns notes on any others."""
+    layers = _layers_of(env)
+    for layer in layers:
+        if _values_of(layer, "obs_rms") and any(_values_of(layer, "_update_running_mean") or [1]):
+            raise UsageError(
+                f"--env {name} has a NormalizeObservation wrapper, whose statistics no checkpoint "
+                "could hold. Drop it and use --normalize_observations, or give it fixed "
+                "statistics and set its update_running_mean to False."
+            )
+    return [_SCALED_RETURNS] * any(_values_of(layer, "return_rms") for layer in layers)
+
+
+def _layers_of(env: Any) -> list[Any]:
+    """It and the envs that it holds. One is listed twice only if two of a vector env hold it."""
+    layers, seen = [env], {id(env)}
+    members = []
+    for layer in layers:
+        if isinstance(layer, SyncVectorEnv):
+            members += [each for member in layer.envs for each in _layers_of(member)]
+        for name, part in getattr(layer, "__dict__", {}).items():
+            is_env = isinstance(part, Env | VectorEnv) or (name == "env" and hasattr(part, "step"))
+            if is_env and id(part) not in seen:
+                seen.add(id(part))
+                layers.append(part)
+    return layers + members
+
+
+def _values_of(layer: Any, name: str) -> list[Any]:
+    """Of its own attribute, or of that of each env in its subprocesses."""
+    if isinstance(layer, AsyncVectorEnv):
+        return list(layer.get_attr(name)) if all(layer.call("has_wrapper_attr", name)) else []
+    attributes = getattr(layer, "__dict__", {})
+    return [attributes[name]] if name in attributes else []

@@ -1,14 +1,18 @@
-"""Gymnasium spaces as nests of fixed-size arrays, and on the wire."""
+"""Gymnasium spaces as nests of fixed-size arrays."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import optree
 from gymnasium import Space, spaces
+from numpy.typing import NDArray
 
-from torchbeast.envs import batched_env_pb2 as wire
 from torchbeast.errors import UsageError
+
+Array = NDArray[Any]
+
 
 AnySpace = Space[Any]
 
@@ -16,7 +20,6 @@ AnySpace = Space[Any]
 MAX_DEPTH = 30
 
 _FIXED_SIZE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-_BOX_DTYPES = {np.dtype(code).name for code in "?bhiqBHIQefd"}
 
 
 class Leaf(NamedTuple):
@@ -110,49 +113,10 @@ def _as_nest(space: AnySpace, name: str, depth: int) -> Any:
     return leaf._replace(dtype=np.dtype(np.int64)) if leaf.is_choice else leaf
 
 
-def space_to_wire(space: AnySpace) -> wire.Space:
-    if isinstance(space, spaces.Dict):
-        parts = {key: space_to_wire(part) for key, part in space.items()}
-        return wire.Space(dict=wire.Space.Dict(spaces=parts, order=parts))
-    if isinstance(space, spaces.Tuple):
-        return wire.Space(tuple=wire.Space.Tuple(spaces=map(space_to_wire, space)))
-    if isinstance(space, spaces.Discrete):
-        return wire.Space(discrete=wire.Space.Discrete(n=int(space.n), start=int(space.start)))
-    if isinstance(space, spaces.MultiDiscrete):
-        start, n = (values.ravel().tolist() for values in choices_of(space))
-        multi = wire.Space.MultiDiscrete(shape=space.shape, n=n, start=start)
-        return wire.Space(multi_discrete=multi)
-    if isinstance(space, spaces.MultiBinary):
-        return wire.Space(multi_binary=wire.Space.MultiBinary(shape=space.shape))
-    assert isinstance(space, spaces.Box)
-    low, high = space.low.tobytes(), space.high.tobytes()
-    return wire.Space(
-        box=wire.Space.Box(dtype=space.low.dtype.name, shape=space.shape, low=low, high=high)
-    )
+def padded(size: int) -> int:
+    return (size + 7) // 8 * 8
 
 
-def space_from_wire(message: wire.Space) -> AnySpace:
-    """Raises ValueError or TypeError if the message describes no space."""
-    kind = message.WhichOneof("kind")
-    if kind == "dict":
-        parts = message.dict.spaces
-        if sorted(order := message.dict.order or sorted(parts)) != sorted(parts):
-            raise ValueError("the order of a Dict does not list its keys")
-        return spaces.Dict([(key, space_from_wire(parts[key])) for key in order])
-    if kind == "tuple":
-        return spaces.Tuple(map(space_from_wire, message.tuple.spaces))
-    if kind == "discrete":
-        return spaces.Discrete(message.discrete.n, start=message.discrete.start)
-    if kind == "multi_discrete":
-        multi = message.multi_discrete
-        n, start = (np.reshape(list(part), multi.shape) for part in (multi.n, multi.start))
-        return spaces.MultiDiscrete(n, start=start)
-    if kind == "multi_binary":
-        shape = list(message.multi_binary.shape)
-        return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
-    if kind == "box":
-        if (box := message.box).dtype not in _BOX_DTYPES:
-            raise ValueError(f"a Box cannot hold {box.dtype[:20]!r}")
-        low, high = (np.frombuffer(b, box.dtype).reshape(box.shape) for b in (box.low, box.high))
-        return spaces.Box(low, high, dtype=low.dtype.type)
-    raise ValueError("a space of unknown kind")
+def size_of(leaves: Sequence[Leaf], count: int) -> int:
+    """The bytes that `count` values of each leaf take on the wire."""
+    return sum(padded(count * leaf.size_in_bytes) for leaf in leaves)

@@ -1,6 +1,7 @@
-"""Steps some of a group's envs into their part of the reply, whatever their autoreset mode."""
+"""Steps envs and vector envs into a block of arrays, whatever their autoreset mode."""
 
 import copy
+import json
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -11,13 +12,67 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
 from torchbeast import _env_loop
-from torchbeast.envs.actions import ActionFormat
 from torchbeast.envs.faults import ENV_EXCEPTIONS, env_raised
-from torchbeast.envs.infos import Info, InfoFormat, info_of_one
-from torchbeast.envs.observations import ObservationFormat, as_scalar
-from torchbeast.envs.options import Options, WithOptions
-from torchbeast.envs.protocol import Array, Block
+from torchbeast.envs.spaces import Array
+from torchbeast.envs.values import (
+    ActionFormat,
+    Info,
+    InfoFormat,
+    ObservationFormat,
+    as_scalar,
+    info_of_one,
+)
 from torchbeast.errors import EnvError, UsageError
+
+MAX_OPTIONS_BYTES = 2**18
+
+
+class Block(NamedTuple):
+    """What N envs report at every step."""
+
+    reward: Array  # [N]
+    first: Array  # [N]
+    terminated: Array  # [N]
+    truncated: Array  # [N]
+    observation: list[Array]  # [N, ...] for each leaf
+    info: list[Array]  # The same.
+
+    def envs(self, part: slice) -> "Block":
+        nests = ([leaf[part] for leaf in leaves] for leaves in (self.observation, self.info))
+        return Block._make([*(array[part] for array in self[:4]), *nests])
+
+
+class Options:
+    """Those of one group."""
+
+    def __init__(self, data: bytes) -> None:
+        self.set(data)
+
+    def set(self, data: bytes) -> None:
+        try:
+            if len(data) > MAX_OPTIONS_BYTES or not isinstance(json.loads(data or b"{}"), dict):
+                raise ValueError
+        except (ValueError, RecursionError):
+            raise UsageError("Options must be a JSON object of at most 256 KiB.") from None
+        self._data = data
+
+    def __bool__(self) -> bool:
+        return bool(self._data)
+
+    def arguments(self) -> dict[str, Any]:
+        """For `reset`. Each call makes a new copy, which the env may change."""
+        return {"options": json.loads(self._data)} if self._data else {}
+
+
+class WithOptions(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """For the envs inside a SyncVectorEnv, which resets them by itself."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any], options: Options) -> None:
+        super().__init__(env)
+        self._options = options
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        return self.env.reset(seed=seed, **self._options.arguments())
 
 
 class Final(NamedTuple):
@@ -278,7 +333,7 @@ class NativeVectorEnv:
         }
 
     def _step_with_resets(self, actions: Any) -> Any:
-        """Its name on the stack gives the step a reset's deadline: see activity.py."""
+        """Its name on the stack gives the step a reset's deadline: see server/worker.py."""
         return self._env.step(actions)
 
     def _reset_some(self, ended: list[int], block: Block, infos: InfoFormat) -> None:

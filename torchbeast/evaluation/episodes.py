@@ -1,24 +1,29 @@
-"""Plays equally many episodes in each env, so that short ones are not favoured."""
+"""Plays equally many episodes in each env, so that short ones are not favoured, and scores them."""
 
 import contextlib
-from collections.abc import Callable
-from typing import NamedTuple
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchbeast._core import RolloutSummary
+from torchbeast.acting.actor import TurnTakingActor
 from torchbeast.acting.devices import Devices
-from torchbeast.acting.fleet import Fleet
-from torchbeast.acting.offers import Offer
-from torchbeast.acting.schedules import TurnTakingActor
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.data import Rollout
-from torchbeast.config import Config
-from torchbeast.envs.factory import EnvFactory
-from torchbeast.envs.tasks import Tasks
-from torchbeast.journal import News
-from torchbeast.learners.share import Share
+from torchbeast.envs.factory import EnvFactory, Tasks
+from torchbeast.errors import EnvError
+from torchbeast.fleet.events import Events, last_line
+from torchbeast.fleet.fleet import Fleet
+from torchbeast.fleet.handshake import EnvSpaces
+from torchbeast.settings.config import Config
+from torchbeast.settings.sizes import Share
+
+_MAX_DEFAULT_ENVS = 32
 
 
 class Episode(NamedTuple):
@@ -29,7 +34,7 @@ class Episode(NamedTuple):
     fault: str | None = None  # If that is what cut it.
 
 
-class Exam(NamedTuple):
+class Evaluation(NamedTuple):
     config: Config  # Says where the envs run.
     factory: EnvFactory
     tasks: Tasks
@@ -46,54 +51,64 @@ _POLL_SECONDS = 0.1
 
 
 def play(
-    exam: Exam, make_agent: Callable[[Offer], Agent], hear: Callable[[News], bool]
+    evaluation: Evaluation, make_agent: Callable[[EnvSpaces], Agent], hear: Callable[[Events], bool]
 ) -> list[Episode] | None:
-    """`hear` gets the fleet's news, and may return True to stop. The result is then None."""
-    size = len(exam.env_ids)
+    """`hear` gets the fleet's events, and may return True to stop. The result is then None."""
+    size = len(evaluation.env_ids)
     # With one step a rollout, an episode's end and its cut cannot change places.
-    config = exam.config.model_copy(
+    config = evaluation.config.model_copy(
         update={"unroll_length": 1, "episodic_life": False, "deterministic": False}
         # Training's servers listen there.
         | {"pipes_basename": None, "shard": False}
     )
-    share = Share(exam.env_ids, size, 2 * size, exam.cores, exam.tasks, 0, exam.vector_size)
-    sheet = _Sheet(exam.env_ids, exam.episodes_each, config.eval_max_episode_steps)
+    share = Share(
+        evaluation.env_ids,
+        size,
+        2 * size,
+        evaluation.cores,
+        evaluation.tasks,
+        0,
+        evaluation.vector_size,
+    )
+    counter = _EpisodeCounter(
+        evaluation.env_ids, evaluation.episodes_each, config.eval_max_episode_steps
+    )
     # Not every env can be reset in mid-episode. When only those that were cut remain, all restart.
-    for start in range(exam.episodes_each if size else 0):
+    for start in range(evaluation.episodes_each if size else 0):
         with contextlib.ExitStack() as parts:
-            fleet = Fleet(config, share, exam.factory, FIRST_SEED_KEY + start)
+            fleet = Fleet(config, share, evaluation.factory, FIRST_SEED_KEY + start)
             parts.callback(fleet.close)
-            while not fleet.wait_for_offer(_POLL_SECONDS):
-                if hear(fleet.journal.take()):
+            while not fleet.wait_for_env_spaces(_POLL_SECONDS):
+                if hear(fleet.event_log.take()):
                     return None
-            agent = make_agent(fleet.offer())
+            agent = make_agent(fleet.env_spaces())
             in_lockstep = config.model_copy(update={"deterministic": True})
-            actor = TurnTakingActor(agent, fleet, in_lockstep, share, Devices(exam.device))
+            actor = TurnTakingActor(agent, fleet, in_lockstep, share, Devices(evaluation.device))
             parts.callback(actor.close)
             actor.publish(0)
-            if not _fill(sheet, actor, fleet, hear):
+            if not _fill(counter, actor, fleet, hear):
                 return None
-        if sheet.is_full:
+        if counter.is_full:
             break
-    return sheet.episodes
+    return counter.episodes
 
 
 def _fill(
-    sheet: "_Sheet", actor: TurnTakingActor, fleet: Fleet, hear: Callable[[News], bool]
+    counter: "_EpisodeCounter", actor: TurnTakingActor, fleet: Fleet, hear: Callable[[Events], bool]
 ) -> bool:
-    sheet.begin()
+    counter.begin()
     # The envs of a remote server that is down wait for it, and so does the score.
     fleet.expect_every_server()
-    while sheet.is_playing:
-        if not (taken := actor.next_rollout(0, lambda: hear(fleet.journal.take()))):
+    while counter.is_playing:
+        if not (taken := actor.next_rollout(0, lambda: hear(fleet.event_log.take()))):
             return False
-        sheet.add(*taken)
-        if sheet.has_unexplained_losses:
-            sheet.explain_losses(fleet.last_fault())
-    return not hear(fleet.journal.take())
+        counter.add(*taken)
+        if counter.has_unexplained_losses:
+            counter.explain_losses(fleet.last_fault())
+    return not hear(fleet.event_log.take())
 
 
-class _Sheet:
+class _EpisodeCounter:
     def __init__(self, env_ids: range, episodes_each: int, max_steps: int) -> None:
         self.episodes: list[Episode] = []
         self._left = dict.fromkeys(env_ids, episodes_each)
@@ -144,3 +159,81 @@ class _Sheet:
         self._so_far[env] = 0.0, 0
         if episode.is_cut or not self._left[env]:
             del self._so_far[env]
+
+
+def count_envs(config: Config, vector_size: int = 1) -> tuple[int, int]:
+    """The number of envs, and of episodes in each. Their product is at least --eval_episodes.
+
+    Each task gets whole vector envs of `vector_size`.
+    """
+    num_tasks = len(Tasks.names_in(config.env))
+    of_each_task = math.ceil(config.eval_episodes / num_tasks)
+    if config.eval_num_actors:
+        envs_of_each = math.ceil(config.eval_num_actors / num_tasks)
+    else:
+        most = max(1, min(_MAX_DEFAULT_ENVS, config.num_actors) // num_tasks)
+        most = min(most, of_each_task)
+        envs_of_each = max(count for count in range(1, most + 1) if of_each_task % count == 0)
+        # The exact number of episodes is not worth more than half the envs.
+        if 2 * envs_of_each < most:
+            envs_of_each = math.ceil(of_each_task / math.ceil(of_each_task / most))
+    envs_of_each += -envs_of_each % vector_size
+    return envs_of_each * num_tasks, math.ceil(of_each_task / envs_of_each)
+
+
+def summarise(episodes: Sequence[Episode], tasks: Tasks) -> dict[str, Any]:
+    """As JSON data. The pooled figures, and `tasks` with the same for each if there are several.
+
+    Raises EnvError if faults have cut most of the episodes.
+    """
+    faults = [episode.fault for episode in episodes if episode.fault]
+    if 2 * len(faults) > len(episodes):
+        raise EnvError(
+            f"{len(faults)} of {len(episodes)} episodes were lost to faults, so there is no "
+            f"score. The last time, {faults[-1]}"
+        )
+    episodes = sorted(episodes, key=lambda episode: episode.env_id)
+    by_task = {
+        name: [e for e in episodes if tasks.of(e.env_id) == task]
+        for task, name in enumerate(tasks.names)
+    }
+    pooled = _figures(episodes, list(by_task.values()))
+    pooled["last_fault"] = last_line(faults[-1]) if faults else None
+    if len(by_task) == 1:
+        return pooled
+    return pooled | {"tasks": {name: _figures(own, [own]) for name, own in by_task.items()}}
+
+
+def _figures(episodes: Sequence[Episode], by_task: Sequence[Sequence[Episode]]) -> dict[str, Any]:
+    returns = [episode.total_reward for episode in episodes]
+    mean, interval = statistics.fmean(returns), None
+    if min(map(len, by_task)) > 1:
+        radius = _radius([[episode.total_reward for episode in own] for own in by_task])
+        interval = [mean - radius, mean + radius]
+    return {
+        "mean_return": mean,
+        "ci95": interval,
+        "episodes": len(episodes),
+        "cut_episodes": sum(episode.is_cut for episode in episodes),
+        "lost_episodes": sum(bool(episode.fault) for episode in episodes),
+        "mean_length": statistics.fmean(episode.length for episode in episodes),
+        "returns": returns,
+        "lengths": [episode.length for episode in episodes],
+    }
+
+
+def _radius(by_task: Sequence[Sequence[float]]) -> float:
+    """Each task's count is fixed, so the gaps between the tasks' means are no uncertainty."""
+    counts = np.array([len(returns) for returns in by_task])
+    variances = np.array([np.var(returns, ddof=1) for returns in by_task]) * counts
+    if not (total := variances.sum()):
+        return 0.0
+    freedom = 1 / ((variances / total) ** 2 / (counts - 1)).sum()  # Welch and Satterthwaite's.
+    return float(student_quantile(0.975, freedom) * total**0.5 / counts.sum())
+
+
+def student_quantile(probability: float, freedom: float) -> float:
+    """With t = sqrt(freedom) * tan(angle), the angle's density is cos(angle) ** (freedom - 1)."""
+    edges = np.linspace(-np.pi / 2, np.pi / 2, 200_001)
+    cumulative = (np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1)).cumsum()
+    return freedom**0.5 * math.tan(np.interp(probability, cumulative / cumulative[-1], edges[1:]))

@@ -8,25 +8,23 @@ from typing import Any, Literal
 import torch
 
 from torchbeast.acting.actor import Actor
-from torchbeast.acting.fleet import Fleet
 from torchbeast.acting.probes import set_greedy
 from torchbeast.collective.group import Group, gather_json
-from torchbeast.collective.shares import share_of
-from torchbeast.config import Config
-from torchbeast.envs.factory import EnvFactory
-from torchbeast.envs.tasks import Tasks
+from torchbeast.collective.meeting import share_of
+from torchbeast.envs.factory import EnvFactory, Tasks
 from torchbeast.errors import EnvError, UsageError
-from torchbeast.evaluation.episodes import Episode, Exam, play
-from torchbeast.evaluation.scores import count_envs, summarise
-from torchbeast.journal import News
+from torchbeast.evaluation.episodes import Episode, Evaluation, count_envs, play, summarise
+from torchbeast.fleet.events import Events
+from torchbeast.fleet.fleet import Fleet
 from torchbeast.learning.compute import forked_rng
+from torchbeast.settings.config import Config
 
 _ROLL_CALL_SECONDS = 1.0
 
 _State = Literal["playing", "done", "stopped", "failed"]
 
 
-class Examiner:
+class Evaluator:
     def __init__(
         self,
         config: Config,
@@ -39,7 +37,7 @@ class Examiner:
     ) -> None:
         """`actor` and `fleet` are those of training."""
         self._actor, self._learners = actor, learners
-        self._fleet, self._journal = fleet, fleet.journal
+        self._fleet, self._event_log = fleet, fleet.event_log
         size = max(gather_json(learners, fleet.vector_size))
         count, episodes_each = count_envs(config, size)
         # Simulators take ports by index, so these come after those of training.
@@ -47,14 +45,16 @@ class Examiner:
         self._tasks = Tasks.of_run(config.env, range(first, first + count), size)
         config = config.model_copy(update={"env_options": config.eval_env_options})
         env_ids = range(first + own.start * size, first + own.stop * size)
-        self._exam = Exam(config, factory, self._tasks, env_ids, episodes_each, cores, device, size)
+        self._evaluation = Evaluation(
+            config, factory, self._tasks, env_ids, episodes_each, cores, device, size
+        )
 
     def __call__(self, should_stop: Callable[[], bool]) -> dict[str, float] | None:
         """All learners call it together, and get the same columns.
 
         There are none if any learner could not play. The result is None if any was stopped.
         """
-        roll = _RollCall(self._learners, self._exam.config.collective_timeout)
+        roll = _RollCall(self._learners, self._evaluation.config.collective_timeout)
         try:
             episodes = self._play(lambda: should_stop() or roll.has_anyone_quit())
             states = roll.wait_for_all("stopped" if episodes is None else "done")
@@ -77,23 +77,25 @@ class Examiner:
         return columns
 
     def _warn_of(self, error: Exception) -> None:
-        self._journal.say(logging.WARNING, f"Evaluation failed. {error}")
+        self._event_log.say(logging.WARNING, f"Evaluation failed. {error}")
 
     def _play(self, should_stop: Callable[[], bool]) -> list[Episode] | None:
-        def hear(news: News) -> bool:
-            for level, text in news.messages:
-                self._journal.say(level, f"In evaluation: {text}")
+        def hear(events: Events) -> bool:
+            for level, text in events.messages:
+                self._event_log.say(level, f"In evaluation: {text}")
             return should_stop()
 
-        agent, exam = self._actor.copy_agent(), self._exam
-        if exam.config.eval_greedy:
+        agent, evaluation = self._actor.copy_agent(), self._evaluation
+        if evaluation.config.eval_greedy:
             set_greedy(agent)
         # The envs of a server that is down would never play.
-        if exam.config.env_servers and (live := self._fleet.live_servers()):
-            exam = exam._replace(config=exam.config.model_copy(update={"env_servers": tuple(live)}))
+        if evaluation.config.env_servers and (live := self._fleet.live_servers()):
+            evaluation = evaluation._replace(
+                config=evaluation.config.model_copy(update={"env_servers": tuple(live)})
+            )
         # Otherwise acting is drawing from the same stream meanwhile, and must not be set back.
-        with forked_rng(exam.device, exam.config.deterministic):
-            return play(exam, lambda _: agent, hear)
+        with forked_rng(evaluation.device, evaluation.config.deterministic):
+            return play(evaluation, lambda _: agent, hear)
 
 
 class _RollCall:

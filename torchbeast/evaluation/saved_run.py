@@ -9,29 +9,27 @@ from typing import Any
 
 import torch
 
-from torchbeast import presets
-from torchbeast.acting.dialing import ask_env_names, choose_env
-from torchbeast.acting.offers import Offer
 from torchbeast.acting.probes import make_greedy
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.building import build_agent
-from torchbeast.collective.backends import choose_device
-from torchbeast.command_settings import EvalCommand
-from torchbeast.config import Config
-from torchbeast.envs import rpcenv
-from torchbeast.envs.addresses import list_servers
-from torchbeast.envs.factory import EnvFactory
-from torchbeast.envs.tasks import Tasks, is_same_env
+from torchbeast.collective.joining import choose_device
+from torchbeast.envs.factory import EnvFactory, Tasks, is_same_env
 from torchbeast.errors import UsageError
-from torchbeast.evaluation.episodes import Exam, play
-from torchbeast.evaluation.scores import count_envs, summarise
-from torchbeast.journal import News
-from torchbeast.learners.quotas import count_cores
+from torchbeast.evaluation.episodes import Evaluation, count_envs, play, summarise
+from torchbeast.fleet.dialing import ask_env_names, choose_env
+from torchbeast.fleet.events import Events
+from torchbeast.fleet.handshake import EnvSpaces
 from torchbeast.learning import compute
+from torchbeast.protocol import rpcenv
+from torchbeast.protocol.addresses import list_servers
 from torchbeast.runs import trust
 from torchbeast.runs.checkpoints import load_checkpoint, restore_weights
 from torchbeast.runs.directory import find_checkpoint
-from torchbeast.saved_values import to_saved
+from torchbeast.settings import presets
+from torchbeast.settings.commands import EvalCommand
+from torchbeast.settings.config import Config
+from torchbeast.settings.saved_values import to_saved
+from torchbeast.settings.sizes import count_cores
 
 
 def score_run(run: str, command: EvalCommand, renders: bool = False) -> dict[str, Any]:
@@ -50,28 +48,32 @@ def score_run(run: str, command: EvalCommand, renders: bool = False) -> dict[str
     count, episodes_each = count_envs(config, size)
     factory = EnvFactory(config.env, config.env_kwargs, config.vector_env == "auto")
     tasks = Tasks.of_run(config.env, range(count), size)
-    exam = Exam(config, factory, tasks, range(count), episodes_each, count_cores(), device, size)
+    evaluation = Evaluation(
+        config, factory, tasks, range(count), episodes_each, count_cores(), device, size
+    )
 
-    def make_agent(offer: Offer) -> Agent:
-        agent = build_agent(None, offer.observation_space, offer.action_space, config).to(device)
+    def make_agent(env_spaces: EnvSpaces) -> Agent:
+        agent = build_agent(None, env_spaces.observation_space, env_spaces.action_space, config).to(
+            device
+        )
         restore_weights(agent, saved, path, config)
         if config.eval_greedy:
-            make_greedy(agent, offer, device)
+            make_greedy(agent, env_spaces, device)
         return agent
 
-    def hear(news: News) -> bool:
-        for _, text in news.messages:
+    def hear(events: Events) -> bool:
+        for _, text in events.messages:
             _tell(text)
         return False
 
     torch.manual_seed(command.seed)
     with compute.threads(config.torch_threads or 1):
-        episodes = play(exam, make_agent, hear)
+        episodes = play(evaluation, make_agent, hear)
     assert episodes
-    return describe_exam(path, saved, config) | summarise(episodes, tasks)
+    return describe_evaluation(path, saved, config) | summarise(episodes, tasks)
 
 
-def describe_exam(path: Path, saved: Mapping[str, Any], config: Config) -> dict[str, Any]:
+def describe_evaluation(path: Path, saved: Mapping[str, Any], config: Config) -> dict[str, Any]:
     return {
         "checkpoint": str(path),
         "step": saved["counters"]["steps"],

@@ -1,13 +1,16 @@
-"""How a run computes: threads, seed, allocator and kernels."""
+"""How a run computes: threads, seeds, the allocator, waits for a GPU, and where its time goes."""
 
 import contextlib
 import ctypes
 import os
 import platform
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.autograd import profiler
 
 from torchbeast import _core
 
@@ -19,6 +22,13 @@ _MAX_KERNEL_ELEMENTS = 2**19
 
 # Without them, the kernels' matrix products are slower than torch's.
 HAS_WIDE_VECTORS = _core.WIDEST_INSTRUCTION_SET != _core.InstructionSet.PORTABLE
+
+
+_NO_SPAN = contextlib.nullcontext()
+
+
+# A whole run's would not fit in memory.
+ROLLOUTS = 50
 
 
 def suits_kernels(tensor: torch.Tensor) -> bool:
@@ -95,3 +105,45 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         for threshold in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(threshold, _KEPT_BYTES)
+
+
+class Times(NamedTuple):
+    """Seconds. The last two overlap."""
+
+    wall: float
+    learning: float  # All but the learner's waits for acting.
+    inference: float
+
+
+def span(name: str) -> contextlib.AbstractContextManager[Any]:
+    """Names a block in a profiler's trace, and costs nothing while there is none."""
+    return profiler.record_function(name) if profiler._is_profiler_enabled else _NO_SPAN
+
+
+def sleep_until_done(device: torch.device) -> None:
+    """For the work of the current stream. A plain read would spin, on a core that envs need."""
+    event = torch.cuda.Event(blocking=True)
+    event.record(torch.cuda.current_stream(device))
+    event.synchronize()
+
+
+class Trace:
+    def __init__(self, suffix: str, say: Callable[[str], None]) -> None:
+        self._name = time.strftime(f"chrome-%Y%m%d-%H%M%S{suffix}.trace.gz")
+        self._say, self._rollouts = say, 0
+        # Acting has a thread of its own.
+        every_thread = profiler._ExperimentalConfig(profile_all_threads=True)  # type: ignore[attr-defined]
+        self._profile: Any = torch.profiler.profile(experimental_config=every_thread)
+        self._profile.start()
+
+    def note_rollout(self) -> None:
+        self._rollouts += 1
+        if self._rollouts > ROLLOUTS:
+            self.close()
+
+    def close(self) -> None:
+        if profile := self._profile:
+            self._profile = None
+            profile.stop()
+            profile.export_chrome_trace(self._name)
+            self._say(f"Wrote {self._name}, which ui.perfetto.dev opens.")

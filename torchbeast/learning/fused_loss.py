@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from torchbeast import _core
-from torchbeast.config import Config
 from torchbeast.learning import diagnostics
+from torchbeast.settings.config import Config
 
 if TYPE_CHECKING:
     from torchbeast.agents.data import Rollout

@@ -6,10 +6,10 @@ import optree
 import torch
 from torch import Tensor
 
-from torchbeast.config import Config
 from torchbeast.errors import UsageError
 from torchbeast.learning import diagnostics
 from torchbeast.learning.vtrace import vtrace_errors
+from torchbeast.settings.config import Config
 
 if TYPE_CHECKING:
     from torchbeast.agents.data import Output, Rollout

@@ -11,7 +11,6 @@ from torch import Tensor, distributions
 from torch.nn import functional
 
 from torchbeast.collective.group import Group
-from torchbeast.config import Config
 from torchbeast.learning.diagnostics import MAX_LOG_RATIO
 from torchbeast.learning.losses import (
     Loss,
@@ -20,6 +19,7 @@ from torchbeast.learning.losses import (
     log_prob_of,
     with_other_terms,
 )
+from torchbeast.settings.config import Config
 
 if TYPE_CHECKING:
     from torchbeast.agents.data import Output, Rollout

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, optim
 
-from torchbeast.config import Config
+from torchbeast.settings.config import Config
 
 
 def rate_factor(config: Config, share_done: float) -> float:

@@ -1,4 +1,4 @@
-"""One update: loss, backward, sync, clip, step."""
+"""One update: the optimiser steps on a rollout's minibatches."""
 
 import contextlib
 import functools
@@ -8,22 +8,25 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
+from torchbeast.collective.buckets import Buckets
 from torchbeast.collective.channel import Channel
-from torchbeast.collective.strategies.buckets import Buckets
 from torchbeast.collective.strategies.local_steps import LocalSteps
 from torchbeast.collective.strategies.strategy import Strategy, Tally, can_skip_on_device
 from torchbeast.collective.strategies.summed_gradients import SummedGradients
-from torchbeast.config import Config
+from torchbeast.fast.cuda_graphs import GraphedSteps, Pause
 from torchbeast.learning import diagnostics
-from torchbeast.learning.graphed_steps import GraphedSteps, Pause
 from torchbeast.learning.losses import errors_of, log_prob_of
-from torchbeast.learning.minibatches import minibatches
 from torchbeast.learning.ppo import AdvantageSize, Anchor
-from torchbeast.learning.readings import Readings, read, readings_of
 from torchbeast.learning.schedule import LearningRates, rate_factor
+from torchbeast.learning.step import Readings, read, readings_of
+from torchbeast.settings.config import Config
 
 if TYPE_CHECKING:
     from torchbeast.agents.agent import Agent
+    from torchbeast.agents.data import Rollout
+
+
+if TYPE_CHECKING:
     from torchbeast.agents.data import Rollout
 
 
@@ -189,3 +192,18 @@ def _make_strategy(
     return LocalSteps(
         agent.make_optimizer(), tally, buckets, weights, channel.size, config.sync_every
     )
+
+
+def minibatches(rollout: "Rollout", epochs: int, count: int, is_alone: bool) -> Iterator["Rollout"]:
+    """Whole columns, so that traces and recurrent state stay intact, dealt anew in each epoch.
+
+    With fewer columns than `count`, each is a minibatch. One of several learners then repeats
+    them, because all must take equally many steps.
+    """
+    width = len(rollout.env_id)
+    for _ in range(epochs):
+        parts = [rollout]
+        if min(width, count) > 1:
+            order = torch.randperm(width, device=rollout.env_id.device)
+            parts = list(map(rollout.columns, order.tensor_split(min(width, count))))
+        yield from (parts[at % len(parts)] for at in range(len(parts) if is_alone else count))

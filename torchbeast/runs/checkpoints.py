@@ -1,8 +1,14 @@
-"""model.tar: tensors and plain Python values only, so that loading it runs no code."""
+"""Writes, reads and keeps checkpoints, and gives their weights to an agent.
+
+A checkpoint holds only tensors and plain Python values, so that loading it runs no code.
+"""
 
 import io
+import math
 import pickle
 import re
+import shutil
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,12 +19,23 @@ import torch
 from torch import Tensor, nn
 
 from torchbeast.collective.group import Group
-from torchbeast.config import Config
 from torchbeast.errors import UsageError
-from torchbeast.runs import of_2019
-from torchbeast.runs.files import check_format_version, replace_atomically, with_later_settings
+from torchbeast.files import remove_partial_files, replace_atomically
+from torchbeast.runs import formats
+from torchbeast.runs.directory import BEST, CHECKPOINT, RECENT
+from torchbeast.runs.formats import check_format_version, with_later_settings
+from torchbeast.settings.config import Config
+from torchbeast.settings.saved_values import comparable
 
 FORMAT_VERSION = 1
+
+
+# It measures the rewards of the other task.
+_NEVER_COPIED = "normalizers.returns."
+_MOST_NAMED = 20
+
+
+EARLIER = "earlier"
 
 
 def save_checkpoint(path: Path, contents: Mapping[str, Any]) -> None:
@@ -70,10 +87,10 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def _load(source: Path | io.BytesIO) -> Any:
-    with torch.serialization.safe_globals(of_2019.allowed_globals()):
+    with torch.serialization.safe_globals(formats.allowed_globals()):
         contents = torch.load(source, map_location="cpu", weights_only=True)
-    if of_2019.is_checkpoint(contents):
-        contents = of_2019.upgrade_checkpoint(contents)
+    if formats.is_checkpoint(contents):
+        contents = formats.upgrade_checkpoint(contents)
     if isinstance(contents, dict) and "flags" in contents:
         contents["flags"] = with_later_settings(contents["flags"])
     return contents
@@ -109,3 +126,86 @@ def _without_numpy_scalars(nest: Any) -> Any:
 def _cause_of(error: Exception) -> str:
     refused = re.search(r"GLOBAL (\S+)", str(error))
     return f"it needs {refused[1]}" if refused else type(error).__name__
+
+
+def copy_fitting_weights(agent: nn.Module, saved: Mapping[str, Any], path: Path) -> str:
+    """Copies each layer that has the same name and shapes. Returns words for the log."""
+    ours, theirs = agent.state_dict(), saved["model_state_dict"]
+
+    def fits(name: str) -> bool:
+        shapes = (getattr(state.get(name), "shape", None) for state in (ours, theirs))
+        return name in theirs and len(set(shapes)) == 1 and not name.startswith(_NEVER_COPIED)
+
+    def layer_of(name: str) -> str:
+        return name.rpartition(".")[0] or name
+
+    # A bias is of no use without its weight.
+    new = dict.fromkeys(layer_of(name) for name in ours if not fits(name))
+    copied = {name: theirs[name] for name in ours if layer_of(name) not in new}
+    if not any(name in copied for name, _ in agent.named_parameters()):
+        raise UsageError(
+            f"--init_from: no layer of {path} fits this agent. Use that run's --network, --agent "
+            "and --agent_kwargs."
+        )
+    agent.load_state_dict(copied, strict=False)
+    unused = dict.fromkeys(
+        layer_of(name) for name, it in theirs.items() if name not in ours and isinstance(it, Tensor)
+    )
+    words = f"Starting from the weights of {path}, at its step {saved['counters']['steps']}."
+    for title, names in (("New layers", list(new)), ("Its layers that are left out", list(unused))):
+        if names:
+            more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+            words += f" {title}: {', '.join(names[:_MOST_NAMED])}{more}."
+    return words
+
+
+class Archive:
+    def __init__(self, folder: Path, keep: int) -> None:
+        self._folder, self._keep = folder, keep
+        remove_partial_files(folder / RECENT)
+        # Read from the file itself: after a kill, it may be newer than model.tar.
+        best = load_checkpoint(folder / BEST) if (folder / BEST).exists() else {}
+        self._best: dict[str, float] = best.get("score", {})
+        self._best_flags: dict[str, Any] = best.get("flags", {})
+
+    def set_aside_stale(self, flags: Mapping[str, Any]) -> str | None:
+        """Moves what a run with these settings must not take for its own. Returns words for it."""
+        if not (self._folder / CHECKPOINT).exists():
+            names, why = [BEST, RECENT], "this run starts anew"
+        elif _scoring(self._best_flags) != _scoring(flags):
+            names, why = [BEST], "this run is now scored in another way"
+        else:
+            return None
+        self._best = {}
+        if not (names := [name for name in names if (self._folder / name).exists()]):
+            return None
+        (aside := self._folder / EARLIER / f"{time.time():.3f}").mkdir(parents=True)
+        for name in names:
+            (self._folder / name).rename(aside / name)
+        return f"Moved {' and '.join(names)} to {aside}, as {why}."
+
+    def keep_latest(self, step: int) -> None:
+        """A copy, so that writing over model.tar by hand cannot change it."""
+        if not self._keep:
+            return
+        (recent := self._folder / RECENT).mkdir(exist_ok=True)
+        path = recent / f"step-{step}.tar"
+        with (self._folder / CHECKPOINT).open("rb") as latest, replace_atomically(path) as copy:
+            shutil.copyfileobj(latest, copy)
+        steps = (found.stem.removeprefix("step-") for found in recent.glob("step-*.tar"))
+        # Later ones are of a history that a restored model.tar has left, and stay.
+        earlier = sorted(int(text) for text in steps if text.isdecimal() and int(text) <= step)
+        for old in earlier[: -self._keep]:
+            (recent / f"step-{old}.tar").unlink(missing_ok=True)
+
+    def keep_if_best(self, column: str, score: float, contents: Mapping[str, Any]) -> None:
+        if score > self._best.get(column, -math.inf):
+            save_checkpoint(self._folder / BEST, {**contents, "score": {column: score}})
+            self._best = {column: score}
+
+
+def _scoring(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that two scores must share to be compared."""
+    evaluation = ["eval_env_options", "eval_greedy", "eval_max_episode_steps"]
+    own = evaluation if flags.get("eval_interval") else ["env_options"]
+    return {name: comparable(flags.get(name) or None) for name in ("env", "env_kwargs", *own)}

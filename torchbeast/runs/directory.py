@@ -7,10 +7,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from torchbeast.config import OLD_SAVEDIR, Config
 from torchbeast.errors import UsageError, did_you_mean
 from torchbeast.runs.lease import Lease
 from torchbeast.runs.metadata import read_metadata
+from torchbeast.settings.config import OLD_SAVEDIR, Config
 
 CHECKPOINT = "model.tar"
 BEST = "best.tar"

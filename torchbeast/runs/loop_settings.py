@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torchbeast.config import SETTABLE, Config
 from torchbeast.errors import UsageError, did_you_mean
 from torchbeast.learning.update import Updater
-from torchbeast.presets import unused_settings
-from torchbeast.runs.changes import changes_from
+from torchbeast.settings.changes import changes_from
+from torchbeast.settings.config import SETTABLE, Config
+from torchbeast.settings.presets import unused_settings
 
 
 class LoopSettings:

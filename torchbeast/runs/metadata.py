@@ -7,11 +7,12 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from torchbeast.config import Config
 from torchbeast.errors import UsageError
-from torchbeast.runs import of_2019
-from torchbeast.runs.changes import Changes
-from torchbeast.runs.files import check_format_version, replace_atomically, with_later_settings
+from torchbeast.files import replace_atomically
+from torchbeast.runs import formats
+from torchbeast.runs.formats import check_format_version, with_later_settings
+from torchbeast.settings.changes import Changes
+from torchbeast.settings.config import Config
 
 FORMAT_VERSION = 1
 
@@ -27,8 +28,8 @@ def read_metadata(path: Path) -> dict[str, Any]:
         raise UsageError(
             f"{path} cannot be read ({error}). Repair it, or start a new run with another --xpid."
         ) from None
-    if of_2019.is_metadata(metadata):
-        metadata = of_2019.upgrade_metadata(metadata)
+    if formats.is_metadata(metadata):
+        metadata = formats.upgrade_metadata(metadata)
     else:
         check_format_version(path, metadata, FORMAT_VERSION)
     return metadata | {"args": with_later_settings(metadata.get("args", {}))}

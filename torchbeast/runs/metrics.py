@@ -3,9 +3,11 @@
 import dataclasses
 import itertools
 import math
+import operator
+import statistics
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, SupportsFloat
 
 import numpy as np
@@ -13,12 +15,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchbeast._core import RolloutSummary
-from torchbeast.envs.tasks import Tasks
-from torchbeast.errors import UsageError
-from torchbeast.journal import News
-from torchbeast.learning.timing import Times
-from torchbeast.runs.bottleneck import INFERENCE_COLUMN, LEARNING_COLUMN
-from torchbeast.runs.task_scores import TaskScores
+from torchbeast.envs.factory import Tasks
+from torchbeast.errors import EnvError, UsageError
+from torchbeast.fleet.events import Events
+from torchbeast.learning.compute import Times
 
 # More would pass the 131,072 characters at which Python's csv module refuses a cell.
 MAX_LISTED_RETURNS = 4096
@@ -28,6 +28,26 @@ _TALLIES = ("dropped_columns", "env_faults", "server_faults", "lost_episodes")
 _COUNTERS = ("steps", "rollouts", "episodes", "updates", "skipped_updates", *_TALLIES)
 # The 2019 columns that come from the loss, kept in their place even if an agent has none.
 _LOSS_COLUMNS = ("total_loss", "pg_loss", "baseline_loss", "entropy_loss")
+
+
+LEARNING_COLUMN, INFERENCE_COLUMN = "busy/learning", "busy/inference"
+# The weight of a row halves in this many seconds. Stages take turns in bursts.
+_HALF_LIFE_SECONDS = 5.0
+
+ADVICE = {
+    "envs": "raise --num_servers or --groups_per_server, or add --env_servers",
+    "inference": "raise --num_actors, or with a GPU try --acting_device",
+    "learning": "try --num_learners or --torch_threads, if a core is idle",
+}
+
+
+# Judged over this many episodes at most, so that an env that breaks late is noticed.
+_WINDOW_EPISODES = 1000
+# The least faults, and the share of the episodes that may be lost to them. So many cannot be
+# chance. A run that has ended can gather no more.
+_WHILE_RUNNING, _AT_THE_END = (20, 0.25), (5, 0.5)
+# Faults that are rarer than this are survived, though an env whose episodes never end loses all.
+_RARE_STEPS = 10_000
 
 
 @dataclasses.dataclass
@@ -98,12 +118,12 @@ class Metrics:
         self._report.learning_seconds += times.learning
         self._report.inference_seconds += times.inference
 
-    def add_news(self, news: News) -> None:
-        self._report.env_faults += news.env_faults
-        self._report.server_faults += news.server_faults
-        self._report.servers_up = news.servers_up
-        if news.env_faults or news.server_faults:
-            self._report.last_fault = news.last_fault
+    def add_events(self, events: Events) -> None:
+        self._report.env_faults += events.env_faults
+        self._report.server_faults += events.server_faults
+        self._report.servers_up = events.servers_up
+        if events.env_faults or events.server_faults:
+            self._report.last_fault = events.last_fault
 
     def settle_steps(self, of_all_learners: int) -> None:
         self.steps += of_all_learners
@@ -231,3 +251,82 @@ def _merge_values(reports: Sequence[_Report]) -> dict[str, float]:
 
 def _ratio(total: float, count: float) -> float:
     return total / count if count else math.nan
+
+
+class TaskScores:
+    def __init__(self, names: Sequence[str]) -> None:
+        self._recent = {name: deque[float](maxlen=100) for name in names if len(names) > 1}
+
+    def add(self, tasks: Sequence[int], returns: Sequence[float]) -> dict[str, float]:
+        """Takes a row's episodes, and returns its columns. A run of one task has none."""
+        ended: list[list[float]] = [[] for _ in self._recent]
+        for task, value in zip(tasks, returns, strict=False):
+            ended[task].append(value)
+        columns: dict[str, float] = {}
+        for (name, recent), own in zip(self._recent.items(), ended, strict=True):
+            recent += own
+            columns[f"episodes/{name}"] = len(own)
+            columns[f"mean_episode_return/{name}"] = _mean(own)
+            columns[f"mean_return_100/{name}"] = _mean(recent)
+        return columns
+
+    def state_dict(self) -> dict[str, list[float]]:
+        return {name: list(recent) for name, recent in self._recent.items()}
+
+    def load_state_dict(self, saved: Mapping[str, Sequence[float]]) -> None:
+        for name, recent in self._recent.items():
+            recent += saved.get(name, ())
+
+
+def _mean(values: Collection[float]) -> float:
+    return statistics.fmean(values) if values else math.nan
+
+
+class Bottleneck:
+    def __init__(self, now: float) -> None:
+        self._time = now
+        self._seconds = self._learning = self._inference = 0.0
+
+    def add(self, row: Mapping[str, Any]) -> None:
+        seconds, self._time = max(0.0, row["_time"] - self._time), row["_time"]
+        if math.isfinite(row[LEARNING_COLUMN]):
+            kept = 0.5 ** (seconds / _HALF_LIFE_SECONDS)
+            self._seconds = kept * self._seconds + seconds
+            self._learning = kept * self._learning + seconds * row[LEARNING_COLUMN]
+            self._inference = kept * self._inference + seconds * row[INFERENCE_COLUMN]
+
+    @property
+    def stage(self) -> str:
+        """The busiest. When neither of the other two works, both are waiting for the envs."""
+        busy = {"learning": self._learning, "inference": self._inference}
+        busy["envs"] = self._seconds - max(busy.values())
+        return max(busy, key=busy.__getitem__)
+
+
+class LostEpisodes:
+    """The counts change only as a row is made, so all learners decide alike."""
+
+    def __init__(self, num_envs: int, metrics: Metrics) -> None:
+        self._num_envs, self._metrics = num_envs, metrics
+        self._start = self._counts()
+
+    def check(self, is_last: bool) -> EnvError | None:
+        """Returns the error that should end the run, if any."""
+        lost, ended, steps, faults = map(operator.sub, self._counts(), self._start)
+        fewest, share = _AT_THE_END if is_last else _WHILE_RUNNING
+        # The episodes that are under way may yet end.
+        is_most = lost > share * (lost + ended + self._num_envs * (not is_last or not ended))
+        if not (is_most and faults >= steps / _RARE_STEPS):
+            if lost + ended >= max(_WINDOW_EPISODES, 4 * self._num_envs):
+                self._start = self._counts()
+        elif faults >= fewest:
+            return EnvError(
+                f"{lost} of the last {lost + ended} episodes were lost to faults, so a score "
+                f"would count only the survivors. The last time, {self._metrics.last_fault}"
+            )
+        return None
+
+    def _counts(self) -> tuple[int, int, int, int]:
+        metrics = self._metrics
+        faults = metrics.env_faults + metrics.server_faults
+        return metrics.lost_episodes, metrics.episodes, metrics.steps, faults

@@ -14,10 +14,10 @@ from rich import progress
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from torchbeast.journal import LOG_FORMAT
-from torchbeast.runs.bottleneck import ADVICE, Bottleneck
+from torchbeast.fleet.events import LOG_FORMAT
+from torchbeast.runs.metrics import ADVICE, Bottleneck
 from torchbeast.runs.symptoms import Symptom
-from torchbeast.saved_values import HIDDEN
+from torchbeast.settings.saved_values import HIDDEN
 
 _LINE_SECONDS = 5.0
 _BAR_SECONDS = 0.5

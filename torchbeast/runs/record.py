@@ -10,23 +10,20 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from torchbeast.config import Config
-from torchbeast.journal import last_line
-from torchbeast.presets import MAY_HAVE_SECRETS
-from torchbeast.runs.archive import Archive
-from torchbeast.runs.changes import Changes
-from torchbeast.runs.checkpoints import save_checkpoint
+from torchbeast.files import remove_partial_files
+from torchbeast.fleet.events import last_line
+from torchbeast.runs.checkpoints import Archive, save_checkpoint
 from torchbeast.runs.directory import CHECKPOINT, DIVERGED, MESSAGES, METADATA, RunDirectory, expand
-from torchbeast.runs.files import remove_partial_files
 from torchbeast.runs.log_files import LogFiles
 from torchbeast.runs.metadata import now, starting_metadata, write_metadata
 from torchbeast.runs.metrics import Metrics
 from torchbeast.runs.progress import Progress
 from torchbeast.runs.symptoms import Symptom
-from torchbeast.runs.tensorboard_events import TensorBoard
-from torchbeast.runs.trackers import Feed
-from torchbeast.runs.wandb_run import WeightsAndBiases
-from torchbeast.saved_values import secrets_in
+from torchbeast.runs.trackers import Feed, TensorBoard, WeightsAndBiases
+from torchbeast.settings.changes import Changes
+from torchbeast.settings.config import Config
+from torchbeast.settings.presets import MAY_HAVE_SECRETS
+from torchbeast.settings.saved_values import secrets_in
 
 
 class Ending(NamedTuple):

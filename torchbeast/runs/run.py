@@ -13,22 +13,20 @@ from typing import Any
 from torchbeast._core import RolloutSummary
 from torchbeast.agents.data import Rollout
 from torchbeast.collective.group import Group, gather_json
-from torchbeast.config import Config
 from torchbeast.errors import Diverged, EnvError, SaveError, UsageError
-from torchbeast.journal import MAX_MESSAGES, Journal, Message
+from torchbeast.fleet.events import MAX_MESSAGES, EventLog, Message
 from torchbeast.learning import diagnostics
+from torchbeast.learning.compute import Times, Trace, span
 from torchbeast.learning.losses import clip_and_scale
-from torchbeast.learning.timing import Times, span
 from torchbeast.learning.update import Updater
-from torchbeast.runs.changes import has_same_task, resumed_options
-from torchbeast.runs.consensus import ROW_SECONDS, Consensus
+from torchbeast.runs.decision import ROW_SECONDS, StopDecision
 from torchbeast.runs.loop_settings import LoopSettings
-from torchbeast.runs.lost_episodes import LostEpisodes
-from torchbeast.runs.metrics import Metrics, as_numbers
+from torchbeast.runs.metrics import LostEpisodes, Metrics, as_numbers
 from torchbeast.runs.record import Ending, Record
 from torchbeast.runs.symptoms import Symptoms
-from torchbeast.runs.trace import Trace
-from torchbeast.saved_values import to_saved
+from torchbeast.settings.changes import has_same_task, resumed_options
+from torchbeast.settings.config import Config
+from torchbeast.settings.saved_values import to_saved
 
 MAX_SKIPS_IN_A_ROW = 100
 _EVAL_SCORE = "eval/mean_return"
@@ -45,24 +43,24 @@ class Run:
         settings: LoopSettings,
         updater: Updater,
         metrics: Metrics,
-        consensus: Consensus,
+        decision: StopDecision,
         learners: Group,
         record: Record | None,
-        journal: Journal,
+        event_log: EventLog,
         symptoms: Symptoms,
     ) -> None:
         self.path, self.settings, self.metrics = path, settings, metrics
         self.last_row: dict[str, Any] = {}
         self.env_options = settings.at_start.env_options
         # Takes a function that says when to stop. Returns columns for the log, or None if stopped.
-        self.examiner: Callable[[Callable[[], bool]], dict[str, float] | None] | None = None
+        self.evaluator: Callable[[Callable[[], bool]], dict[str, float] | None] | None = None
         self.has_diverged: Callable[[Rollout | None], bool] = lambda _: False
         self.spaces: dict[str, Any] = {}  # For what opens the checkpoint with no env at hand.
         self.trace: Trace | None = None
         self._evaluated_at = metrics.steps
-        self._updater, self._consensus = updater, consensus
+        self._updater, self._decision = updater, decision
         self._learners, self._record = learners, record
-        self._journal = journal
+        self._event_log = event_log
         # Another rank's messages wait for the next row to reach rank 0.
         self._unsent: deque[Message] = deque(maxlen=MAX_MESSAGES)
         self._last_rollout: Rollout | None = None
@@ -109,20 +107,20 @@ class Run:
             self._record.progress.say(message, level)
 
     def while_waiting(self) -> bool:
-        """Passes on the fleet's news. Returns whether to stop waiting for a rollout."""
-        self._hear_news()
+        """Passes on the fleet's events. Returns whether to stop waiting for a rollout."""
+        self._take_events()
         return self._may_stop_alone()
 
-    def _hear_news(self) -> None:
-        self.metrics.add_news(news := self._journal.take())
-        for level, text in news.messages:
+    def _take_events(self) -> None:
+        self.metrics.add_events(events := self._event_log.take())
+        for level, text in events.messages:
             self.say(text, level)
         if not self._record:
-            self._unsent += news.messages
+            self._unsent += events.messages
 
     def _may_stop_alone(self) -> bool:
         """One of several must go on to the next sync, where the others hear of its signal."""
-        return self._learners.size == 1 and self._consensus.wants_to_stop
+        return self._learners.size == 1 and self._decision.wants_to_stop
 
     def take_in(self, rollout: Rollout, summary: RolloutSummary, times: Times) -> None:
         self.metrics.add_times(times)
@@ -144,9 +142,9 @@ class Run:
 
     def _share_statistics(self) -> None:
         """Once after each sync, so that --sync_every makes these collectives as rare."""
-        if not self._consensus.are_statistics_due:
+        if not self._decision.are_statistics_due:
             return
-        self._consensus.are_statistics_due = False
+        self._decision.are_statistics_due = False
         if size := self._updater.advantage_size:
             size.share(self._learners)
         if (normalizers := self._updater.agent.normalizers) is not None:
@@ -180,7 +178,7 @@ class Run:
             raise UsageError("This run has disable_checkpoint, so it cannot save.")
         if self._learners.size == 1 or not self._updater.strategy.is_replicated:
             self._updater.strategy.sync()
-            if self._consensus.is_anyone_leaving:
+            if self._decision.is_anyone_leaving:
                 return  # All will save as they leave.
             self._write_row(self._learners)
         self._save()
@@ -198,15 +196,15 @@ class Run:
 
     def keep_up(self) -> bool:
         """Writes the row and the checkpoint that are due. Returns whether the run goes on."""
-        consensus, strategy = self._consensus, self._updater.strategy
+        decision, strategy = self._decision, self._updater.strategy
         if self._owes_sync or self._may_stop_alone():
             strategy.skip_step()
             self._owes_sync = False
         if self._is_evaluation_due():
             self._evaluate()
-        if consensus.is_over or self._failure:
+        if decision.is_over or self._failure:
             return False
-        if consensus.is_row_due:
+        if decision.is_row_due:
             self._write_row(self._learners)
             if self.metrics.episodes - self._first_episode >= _EPISODES_WITHOUT_INFO:
                 self._warn_of_absent_info()
@@ -214,7 +212,7 @@ class Run:
                 return False
         # Steps that were skipped may be the start of a divergence.
         is_unsure = self._skips_in_a_row and strategy.is_replicated
-        if consensus.is_save_due and self.metrics.rollouts and not is_unsure:
+        if decision.is_save_due and self.metrics.rollouts and not is_unsure:
             try:
                 self._save()
             except SaveError as error:
@@ -226,7 +224,7 @@ class Run:
         is_whole = is_saved = False
         has_diverged = isinstance(error, Diverged)
         if self._learners.size == 1:
-            self.examiner = None
+            self.evaluator = None
         try:
             if error is None or self._learners.size == 1:
                 self._leave_together()
@@ -267,16 +265,16 @@ class Run:
         return error is not None
 
     def _is_evaluation_due(self) -> bool:
-        interval, steps, consensus = self.config.eval_interval, self.metrics.steps, self._consensus
-        if not interval or self._failure or consensus.is_interrupted or consensus.is_anyone_leaving:
+        interval, steps, decision = self.config.eval_interval, self.metrics.steps, self._decision
+        if not interval or self._failure or decision.is_interrupted or decision.is_anyone_leaving:
             return False
         return self._owes_final_evaluation or steps // interval > self._evaluated_at // interval
 
     def _evaluate(self) -> None:
-        if not self.examiner:
+        if not self.evaluator:
             return
-        if (columns := self.examiner(lambda: self._consensus.wants_to_stop)) is None:
-            self._consensus.is_interrupted = True
+        if (columns := self.evaluator(lambda: self._decision.wants_to_stop)) is None:
+            self._decision.is_interrupted = True
             self.say(f"Step {self.metrics.steps}: evaluation stopped. A resume makes it up.")
             return
         if not columns and self._owes_final_evaluation:
@@ -298,10 +296,10 @@ class Run:
 
     def _leave_together(self) -> None:
         # If this rank alone broke out of its loop, it must do what the others do until they hear.
-        self._consensus.leave()
+        self._decision.leave()
         if self.keep_up():
             self._share_statistics()
-        while not self._consensus.are_all_leaving:
+        while not self._decision.are_all_leaving:
             self._updater.strategy.sync()
 
     def _write_row_now(self, learners: Group | None) -> None:
@@ -309,8 +307,8 @@ class Run:
         self._write_row(learners)
 
     def _write_row(self, learners: Group | None) -> None:
-        self._consensus.is_row_due = False
-        self._hear_news()
+        self._decision.is_row_due = False
+        self._take_events()
         ours = self.metrics.take_report(), list(self._unsent)
         self._unsent.clear()
         reports, unsent = zip(*(gather_json(learners, ours) if learners else [ours]), strict=True)
@@ -340,7 +338,7 @@ class Run:
 
     def _save(self) -> None:
         """Raises Diverged, and leaves model.tar as it is, if the weights are broken."""
-        self._consensus.note_save()
+        self._decision.note_save()
         if self.config.disable_checkpoint:
             return
         contents = self._checkpoint()

@@ -1,10 +1,15 @@
 """Feeds the log to TensorBoard and Weights & Biases. One that fails or hangs stops only itself."""
 
 import collections
+import hashlib
+import json
 import logging
 import math
+import os
 import threading
+import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -16,6 +21,9 @@ CLOSE_SECONDS = 30.0
 _MAX_WAITING_STEPS = 10_000
 
 _BINS = 64
+
+
+FOLDER = "tensorboard"
 
 
 class Histogram(NamedTuple):
@@ -107,3 +115,81 @@ def _binned(values: NDArray[Any]) -> Histogram:
     # NumPy's own edges would refuse values that differ only by rounding.
     counts, edges = np.histogram(finite, np.linspace(low, high, _BINS + 1).clip(low, high))
     return Histogram(counts.tolist(), edges.tolist())
+
+
+class TensorBoard:
+    def __init__(self, run_dir: Path, settings: Mapping[str, Any], step: int) -> None:
+        # Imported here, on the tracker's thread, where a failure cannot stop the run.
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+        from tensorboard.plugins.text.summary_v2 import text_pb
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        self._event = Event
+        (folder := run_dir / FOLDER).mkdir(exist_ok=True)
+        # TensorBoard reads a folder's files in the order of their names.
+        name = f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
+        self._writer = RecordWriter((folder / name).open("wb"))
+        self._add(file_version="brain.Event:2")
+        # This hides what a killed run logged after its checkpoint.
+        self._add(step=step + 1, session_log={"status": "START"})
+        text = json.dumps(settings, indent=2, sort_keys=True).replace("\n", "\n    ")
+        self._add(step=step + 1, summary=text_pb("settings", f"    {text}"))
+        simple = (bool, int, float, str)
+        flat = {k: v if isinstance(v, simple) else json.dumps(v) for k, v in settings.items()}
+        self._add(step=step + 1, summary=hparams_pb(flat))
+
+    def write(self, step: int, values: Values) -> None:
+        parts = [{"tag": name, **_as_fields(value)} for name, value in values.items()]
+        self._add(step=step, summary={"value": parts})
+
+    def close(self, is_successful: bool) -> None:
+        self._writer.close()
+
+    def _add(self, **fields: Any) -> None:
+        self._writer.write(self._event(wall_time=time.time(), **fields).SerializeToString())
+        self._writer.flush()
+
+
+def _as_fields(value: float | Histogram) -> dict[str, Any]:
+    if not isinstance(value, Histogram):
+        return {"simple_value": value}
+    counts, edges = value
+    # A bucket is known by its right edge, so an empty one gives the first its left.
+    extent = {"min": edges[0], "max": edges[-1], "num": sum(counts)}
+    return {"histo": extent | {"bucket_limit": edges, "bucket": [0, *counts]}}
+
+
+class WeightsAndBiases:
+    def __init__(self, run_dir: Path, metadata: Mapping[str, Any]) -> None:
+        import wandb
+
+        settings = metadata["args"]
+        # The same for a resume, and another for a new run under an old name.
+        identity = f"{metadata['xpid']} {metadata['date_start']}"
+        self._run = wandb.init(
+            project=settings["wandb_project"],
+            name=metadata["xpid"],
+            id=hashlib.sha256(identity.encode()).hexdigest()[:16],
+            resume="allow",
+            reinit="create_new",
+            dir=run_dir,
+            config=settings,
+            allow_val_change=True,
+            # Its own metadata has the command line, with any secret.
+            settings=wandb.Settings(console="off", quiet=True, x_disable_meta=True),
+        )
+        # Its own step may not go back, as ours does on a resume after a kill.
+        self._run.define_metric("*", step_metric="step")
+
+    def write(self, step: int, values: Values) -> None:
+        self._run.log({"step": step, **{name: _as_logged(it) for name, it in values.items()}})
+
+    def close(self, is_successful: bool) -> None:
+        self._run.finish(exit_code=int(not is_successful))
+
+
+def _as_logged(value: Any) -> Any:
+    import wandb
+
+    return wandb.Histogram(np_histogram=value) if isinstance(value, tuple) else value

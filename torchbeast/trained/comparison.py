@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from torchbeast.command_settings import CompareCommand
+from torchbeast.settings.commands import CompareCommand
 from torchbeast.trained.curves import group_runs
+from torchbeast.trained.logs import Rows, read_each, read_rows
 from torchbeast.trained.outputs import require
-from torchbeast.trained.series import Rows, read_each, read_rows
 
 _RESAMPLES = 10_000
 

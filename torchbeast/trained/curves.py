@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from torchbeast.config import Config
-from torchbeast.presets import PRESETS
-from torchbeast.runs.changes import INCIDENTAL
 from torchbeast.runs.directory import METADATA
 from torchbeast.runs.metadata import read_metadata
+from torchbeast.settings.changes import INCIDENTAL
+from torchbeast.settings.config import Config
+from torchbeast.settings.presets import PRESETS
 
 Settings = dict[str, Any]
 

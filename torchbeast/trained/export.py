@@ -10,18 +10,23 @@ import torch
 from torch import Tensor, nn
 
 from torchbeast.acting.layout import made_up_step
-from torchbeast.acting.offers import Offer
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.data import Nest, Step
-from torchbeast.command_settings import ExportCommand
 from torchbeast.envs.spaces import Leaf, flatten_actions
 from torchbeast.errors import UsageError
+from torchbeast.files import replace_atomically
+from torchbeast.fleet.handshake import EnvSpaces
 from torchbeast.runs.checkpoints import load_checkpoint
 from torchbeast.runs.directory import find_checkpoint
-from torchbeast.runs.files import replace_atomically
-from torchbeast.trained.env_actions import EnvActions, torch_dtype
+from torchbeast.settings.commands import ExportCommand
 from torchbeast.trained.outputs import check_output
-from torchbeast.trained.restoring import offer_of, restore_agent, settings_of_agent
+from torchbeast.trained.policy import (
+    EnvActions,
+    env_spaces_of,
+    restore_agent,
+    settings_of_agent,
+    torch_dtype,
+)
 
 # The tracer takes a size of 1 for a constant.
 _TRACED_BATCH_SIZE = 7
@@ -35,9 +40,9 @@ def export_run(run: str, command: ExportCommand) -> str:
     saved = load_checkpoint(path)
     given = command.model_dump(exclude_unset=True, include={"agent", "agent_kwargs"})
     config = settings_of_agent(path, saved, given, "--agent module:name")
-    offer = offer_of(saved)
-    program = _Program(restore_agent(path, saved, offer, config, command.greedy), offer)
-    inputs = _example_inputs(program, offer)
+    env_spaces = env_spaces_of(saved)
+    program = _Program(restore_agent(path, saved, env_spaces, config, command.greedy), env_spaces)
+    inputs = _example_inputs(program, env_spaces)
     action, _ = program(*inputs.values())
     exported = _trace(program, tuple(inputs.values()))
     with replace_atomically(output) as file:
@@ -56,10 +61,10 @@ class _Program(nn.Module):
 
     initial_state: Tensor  # [1, S]
 
-    def __init__(self, agent: Agent, offer: Offer) -> None:
+    def __init__(self, agent: Agent, env_spaces: EnvSpaces) -> None:
         super().__init__()
-        self.agent, self.env_actions = agent, EnvActions(offer.action_space)
-        leaves, structure = flatten_actions(offer.action_space)
+        self.agent, self.env_actions = agent, EnvActions(env_spaces.action_space)
+        leaves, structure = flatten_actions(env_spaces.action_space)
         memory = agent.initial_state(1), structure.unflatten([_zeros(leaf, 1) for leaf in leaves])
         tensors, self._structure = optree.tree_flatten(memory)
         self._layout = [(leaf.shape[1:], leaf.dtype) for leaf in tensors]
@@ -110,8 +115,8 @@ def _zeros(leaf: Leaf, batch_size: int) -> Tensor:
     return torch.zeros(batch_size, *leaf.shape, dtype=torch_dtype(leaf.dtype))
 
 
-def _example_inputs(program: _Program, offer: Offer) -> dict[str, Nest]:
-    step = optree.tree_map(lambda leaf: leaf[0], made_up_step(offer, _TRACED_BATCH_SIZE))
+def _example_inputs(program: _Program, env_spaces: EnvSpaces) -> dict[str, Nest]:
+    step = optree.tree_map(lambda leaf: leaf[0], made_up_step(env_spaces, _TRACED_BATCH_SIZE))
     return {
         "observation": step.observation,
         "reward": step.reward,

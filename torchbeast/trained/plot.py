@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchbeast.command_settings import PlotCommand
-from torchbeast.runs.files import replace_atomically
+from torchbeast.files import replace_atomically
+from torchbeast.settings.commands import PlotCommand
 from torchbeast.trained.curves import group_runs
-from torchbeast.trained.logs import PLOT_FORMATS
+from torchbeast.trained.logs import PLOT_FORMATS, Series, Values, read_each, read_series
 from torchbeast.trained.outputs import check_output, require
-from torchbeast.trained.series import Series, Values, read_each, read_series
 
 _SECONDS_IN = {"hours": 3600, "minutes": 60, "seconds": 1}
 _LABEL_WIDTH = 90

@@ -10,7 +10,7 @@ namespace torchbeast {
 
 // A link to a server that this process started. Each side writes into a shared
 // region and then sends one byte on a socket, whose end also tells either side
-// that the other has died. torchbeast/envs/shared_memory.py is the far end.
+// that the other has died. torchbeast/server/stream.py is the far end.
 //
 // The region: the size of what was last written (uint64), where the reply starts
 // (uint64), the actions, the reply.

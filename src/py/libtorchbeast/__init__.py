@@ -5,9 +5,9 @@ from torchbeast.importing import lazy_exports as _lazy_exports
 # Names load on first use, so that a server does not import torch.
 _HOMES = {
     "ActorPool": "compat.actor_pool",
-    "AsyncError": "compat.errors",
+    "AsyncError": "compat.queues",
     "BatchingQueue": "compat.queues",
-    "ClosedBatchingQueue": "compat.errors",
+    "ClosedBatchingQueue": "compat.queues",
     "DynamicBatcher": "compat.queues",
     "Server": "compat.server",
 }

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchbeast.collective.strategies.buckets import MakeBuckets
+from torchbeast.collective.buckets import MakeBuckets
 from torchbeast.collective.strategies.strategy import ComputeLoss, Outcome, Strategy, Tally
 
 

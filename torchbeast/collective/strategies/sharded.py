@@ -13,9 +13,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from torchbeast.collective.buckets import Buckets
 from torchbeast.collective.channel import Channel
 from torchbeast.collective.group import ranks_by_name
-from torchbeast.collective.strategies.buckets import Buckets
 from torchbeast.collective.strategies.strategy import ComputeLoss, Outcome, Strategy, Tally
 from torchbeast.errors import UsageError
 

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from torchbeast.collective.strategies.buckets import MakeBuckets
+from torchbeast.collective.buckets import MakeBuckets
 from torchbeast.collective.strategies.strategy import ComputeLoss, Outcome, Strategy, Tally
 from torchbeast.errors import UsageError
 

@@ -1,9 +1,0 @@
-"""The exceptions of `libtorchbeast`."""
-
-
-class ClosedBatchingQueue(Exception):
-    pass
-
-
-class AsyncError(Exception):
-    pass

@@ -1,0 +1,1 @@
+"""Every kernel and CUDA graph."""

@@ -1,0 +1,1 @@
+"""The learner's side of its servers: finds, dials, watches and restarts them."""

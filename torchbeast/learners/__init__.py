@@ -1,1 +1,0 @@
-"""Where each of several learners runs, and which part of the run is its own. Imports no torch."""

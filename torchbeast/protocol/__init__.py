@@ -1,0 +1,1 @@
+"""What learners and servers share: messages, addresses and access."""

@@ -1,0 +1,1 @@
+"""The processes that serve groups of envs. They never import torch."""
