@@ -47,10 +47,10 @@ add_library(kernels STATIC
   src/cc/kernels/conv_dense.cc
   src/cc/kernels/dense.cc
   src/cc/kernels/frames.cc
-  src/cc/kernels/kernels.cc
+  src/cc/kernels/losses.cc
   src/cc/kernels/products.cc
   src/cc/kernels/sparse_conv.cc
-  src/cc/kernels/stock_policy.cc)
+  src/cc/kernels/native_policy.cc)
 target_include_directories(kernels PUBLIC src/cc)
 target_link_libraries(kernels PRIVATE warnings)
 # Otherwise a loop with a comparison is not vectorised, nor a product fused with its sum.
@@ -59,7 +59,7 @@ target_compile_options(kernels PRIVATE -fno-trapping-math -ffp-contract=fast)
 pybind11_add_module(_core NO_EXTRAS
   src/cc/bindings/conv_bindings.cc
   src/cc/bindings/dense_bindings.cc
-  src/cc/bindings/kernel_bindings.cc
+  src/cc/bindings/loss_bindings.cc
   src/cc/bindings/link_bindings.cc
   src/cc/bindings/module.cc
   src/cc/bindings/pool_bindings.cc)

@@ -5,6 +5,7 @@ import functools
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -12,20 +13,19 @@ from gymnasium import spaces
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from torchbeast import Agent, Config, Step
-from torchbeast.agents.networks import ImpalaResNet, Mlp
+from torchbeast import ActorCritic, Config, Step
 from torchbeast.collective.buckets import Buckets
 from torchbeast.collective.joining import open_channel, world
 from torchbeast.collective.launch import launch
 from torchbeast.collective.meeting import read_ranks
+from torchbeast.collective.reducers import SummedGradients
 from torchbeast.collective.store_meeting import StoreMeeting
-from torchbeast.collective.strategies.summed_gradients import SummedGradients
 from torchbeast.learning.compute import keep_freed_memory
 
 RANKS = 2
-NETWORKS: dict[str, tuple[type[Agent], spaces.Box]] = {
-    "mlp": (Mlp, spaces.Box(-1, 1, (4,))),
-    "resnet": (ImpalaResNet, spaces.Box(0, 255, (4, 84, 84), np.uint8)),
+NETWORKS: dict[Literal["mlp", "resnet"], spaces.Box] = {
+    "mlp": spaces.Box(-1, 1, (4,)),
+    "resnet": spaces.Box(0, 255, (4, 84, 84), np.uint8),
 }
 # Each is tried, and the fastest counts.
 DDP_OPTIONS = [
@@ -39,10 +39,10 @@ _WARM_UP_ROUNDS = 5
 class _Loss(nn.Module):
     """One step of one env, so that the sync is as large a part of the time as it can be."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: Any) -> None:
         super().__init__()
-        network, space = NETWORKS[name]
-        self.agent = network(space, spaces.Discrete(6), Config())
+        space = NETWORKS[name]
+        self.agent = ActorCritic(space, spaces.Discrete(6), Config(network=name))
         zero = torch.zeros(1, 1)
         observation = torch.from_numpy(space.sample())[None, None]
         self.step = Step(observation, zero.long(), zero, zero.bool(), {})
@@ -77,14 +77,20 @@ def _measure_on_rank(name: str, seconds: float, rendezvous: str) -> dict[str, fl
         alone, ours = _Loss(name), _Loss(name)
         bucket_bytes = int(config.bucket_megabytes * 2**20)
         buckets = functools.partial(Buckets, channel, bucket_bytes=bucket_bytes, in_bfloat16=False)
-        strategy = SummedGradients(ours.agent.make_optimizer(), _Counts(), buckets)
+        reducer = SummedGradients(list(ours.parameters()), _Counts(), buckets)
+
+        def backward_and_sum(loss: Tensor) -> None:
+            with reducer.during_backward():
+                loss.backward()
+            reducer.allreduce()
+
         peers = [
             DistributedDataParallel(copy.deepcopy(alone), **options)  # type: ignore[arg-type]
             for options in DDP_OPTIONS
         ]
         sides: list[tuple[nn.Module, Callable[[Tensor], object]]] = [
             (alone, Tensor.backward),
-            (ours, strategy.backward),
+            (ours, backward_and_sum),
             *((peer, Tensor.backward) for peer in peers),
         ]
         times: list[list[float]] = [[] for _ in sides]

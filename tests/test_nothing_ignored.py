@@ -123,7 +123,7 @@ def test_a_hook_reaches_acting(make_learner, preset):
         assert take(learner, 1)[0].action.unique().tolist() == [1]
 
 
-def test_a_hook_that_comes_late_reaches_acting_or_raises(make_learner):
+def test_a_hook_that_comes_late_reaches_acting(make_learner):
     with make_learner(envs.Counter) as learner:
         take(learner, 1)
         hook = learner.agent.policy.register_forward_hook(only_action_1)
@@ -133,9 +133,7 @@ def test_a_hook_that_comes_late_reaches_acting_or_raises(make_learner):
     with make_learner(envs.Counter, preset="default") as learner:
         take(learner, 1)
         learner.agent.policy.register_forward_hook(only_action_1)
-        if learner._actor.__class__.__name__ == "NativeActor":
-            with pytest.raises(torchbeast.UsageError, match="acting cannot follow"):
-                take(learner, 1)
+        assert take(learner, 9)[-1].action.unique().tolist() == [1]
 
 
 @pytest.mark.plain

@@ -21,6 +21,7 @@ if _program.rpartition("/")[2].partition(".")[0] in _COMMANDS and not _program.e
 
 # Names load on first use: importing torch takes seconds, and env servers never need it.
 _HOMES = {
+    "ActorCritic": "agents.actor_critic",
     "Agent": "agents.agent",
     "Categorical": "agents.distributions",
     "CollectiveError": "errors",
@@ -53,6 +54,7 @@ __getattr__ = _lazy_exports(__name__, _HOMES)
 
 if TYPE_CHECKING:
     from torchbeast import collective as collective
+    from torchbeast.agents.actor_critic import ActorCritic as ActorCritic
     from torchbeast.agents.agent import Agent as Agent
     from torchbeast.agents.data import Output as Output
     from torchbeast.agents.data import Rollout as Rollout

@@ -7,22 +7,30 @@ from typing import Any
 from numpy.typing import NDArray
 
 _Arrays = Sequence[NDArray[Any]]
+# The terms, the diagnostics, and the gradients by the policy's argument and by the value.
+_Loss = tuple[Sequence[float], Sequence[float], NDArray[Any], NDArray[Any]]
 
 DENSE_WIDTH: int
 LANES: int
 WIDEST_INSTRUCTION_SET: InstructionSet
 
 def use_instruction_set(chosen: InstructionSet) -> None: ...
-def dense_tanh(*arrays: NDArray[Any]) -> NDArray[Any]: ...
-def dense_tanh_gradients(*arrays: NDArray[Any], needs_input: bool) -> _Arrays: ...
-def narrow_dense(*arrays: NDArray[Any]) -> NDArray[Any]: ...
-def narrow_dense_gradients(*arrays: NDArray[Any]) -> _Arrays: ...
-def write_tanh(values: NDArray[Any], result: NDArray[Any]) -> None: ...
 def write_frames(planes: NDArray[Any], divisor: float, result: NDArray[Any]) -> None: ...
 def draw(logits: NDArray[Any], uniform: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]: ...
-def write_loss_gradients(
-    *arguments: NDArray[Any] | float,
-) -> tuple[tuple[float, ...], tuple[float, ...]]: ...
+def stock_loss(
+    settings: LossSettings, steps: tuple[Any, ...], log_prob: NDArray[Any], entropy: NDArray[Any]
+) -> _Loss: ...
+def categorical_loss(
+    settings: LossSettings, steps: tuple[Any, ...], logits: NDArray[Any], action: NDArray[Any]
+) -> _Loss: ...
+
+class LossKind(Enum):
+    IMPALA = 0
+    APPO = 1
+    PPO = 2
+
+class LossSettings:
+    def __init__(self, kind: LossKind, *numbers: float) -> None: ...
 
 class LinkError(Exception): ...
 
@@ -109,16 +117,34 @@ class ConvDense:
     def apply(self, images: NDArray[Any]) -> NDArray[Any]: ...
     def gradients(self, images: NDArray[Any], gradient: NDArray[Any]) -> _Arrays: ...
 
-class StockPolicy:
+class DenseNetwork:
+    def __init__(self, inputs: int, layers: Sequence[tuple[Any, ...]]) -> None: ...
+    def apply(self, input: NDArray[Any], keeps: bool) -> tuple[_Arrays, NDArray[Any]]: ...
+    def gradients(
+        self, input: NDArray[Any], kept: NDArray[Any], of_results: _Arrays, needs_input: bool
+    ) -> tuple[NDArray[Any], _Arrays]: ...
+
+class NativePolicy:
+    is_current: bool
     seconds_in_act: float
     def __init__(self, seed: int) -> None: ...
     def load(
         self,
-        layers: Sequence[tuple[NDArray[Any], NDArray[Any]]],
-        activation: Activation,
+        scaling: tuple[NDArray[Any], NDArray[Any], float],
         conv: SparseConv | None,
+        layers: DenseNetwork,
+        gaussians: _Arrays | None,
         version: int,
     ) -> None: ...
+    def suspend(self) -> None: ...
+    def act(
+        self, observation: NDArray[Any], action: NDArray[Any], log_prob: NDArray[Any]
+    ) -> None: ...
+
+class Stop(Enum):
+    CLOSED = 0
+    SUSPENDED = 1
+    NOT_FINITE = 2
 
 class RolloutSummary:
     valid_steps: int
@@ -187,9 +213,9 @@ class ActorPool:
     def answer(self, policy_version: int) -> None: ...
     def answer_with(
         self,
-        policy: StockPolicy,
+        policy: NativePolicy,
         observation: NDArray[Any],
         action: NDArray[Any],
         log_prob: NDArray[Any],
-    ) -> bool: ...
+    ) -> Stop: ...
     def close(self) -> None: ...

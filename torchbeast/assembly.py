@@ -5,18 +5,19 @@ import copy
 import functools
 import itertools
 import logging
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
-from torchbeast.acting.actor import Actor, ThreadedActor, TurnTakingActor
+from torchbeast.acting.actor import Actor, RolloutSource, ThreadedActor, TurnTakingActor
 from torchbeast.acting.devices import Devices
-from torchbeast.acting.native_actor import NativeActor
-from torchbeast.acting.probes import find_heads, has_diverged, make_greedy
+from torchbeast.acting.inference import Inference
+from torchbeast.acting.probes import find_heads, has_diverged, make_greedy, warn_of_modes
+from torchbeast.agents.actor_critic import ActorCritic, build_agent, custom_agent, name_for_log
 from torchbeast.agents.agent import Agent, overrides
-from torchbeast.agents.building import build_agent, custom_agent, warn_of_modes
 from torchbeast.agents.data import Rollout
-from torchbeast.agents.tuning import tuned
+from torchbeast.agents.precision import in_bfloat16
 from torchbeast.collective.group import gather_json
 from torchbeast.collective.joining import (
     check_same_model,
@@ -65,8 +66,8 @@ def assemble(
     started_at: float,
     parts: contextlib.ExitStack,
     has_stock_loop: bool,
-) -> tuple[Agent, Actor, Run]:
-    """Leaves on `parts` all that must be closed."""
+) -> tuple[Agent, RolloutSource, Run]:
+    """Returns the agent, the source of its rollouts, and the run. Closing `parts` ends them all."""
     env_spaces = fleet.env_spaces()
     spaces = env_spaces.observation_space, env_spaces.action_space
     config, place = plan.config, plan.place
@@ -91,14 +92,19 @@ def assemble(
     compute.seed(config.seed, plan.resumes, place.rank)
     if config.eval_interval and config.eval_greedy:
         make_greedy(copy.deepcopy(agent), env_spaces, device)
-    heads = find_heads(agent, env_spaces, device) if config.precision == "bfloat16" else []
-    parts.enter_context(tuned(agent, config, heads))
-    # A graph replays kernels and no Python, so it would miss what a user's code decides anew.
-    is_stock = source is None and not config.agent and not config.deterministic
-    has_graphs = config.cuda_graphs == "on" or (config.cuda_graphs == "auto" and is_stock)
-    devices = Devices(device, config.acting_device, has_streams=True, has_graphs=has_graphs)
+    if config.precision == "bfloat16":
+        parts.enter_context(in_bfloat16(agent, find_heads(agent, env_spaces, device)))
+    devices = Devices(device, config.acting_device, has_streams=True)
+    make_inference: Callable[..., Inference] = Inference
+    make_updater: Callable[..., Updater] = Updater
+    if config.fast == "auto":
+        from torchbeast.fast import accelerate  # Here, so that a run without it needs none of it.
+
+        paths = accelerate(agent, config, env_spaces, devices, has_stock_loop)
+        make_inference, make_updater = parts.enter_context(paths)
     # Its copy of the agent is made before --shard takes hold of the parameters.
-    actor = _kind_of_actor(agent, config, devices)(agent, fleet, config, plan.share, devices)
+    make_actor = TurnTakingActor if config.deterministic else ThreadedActor
+    actor = make_actor(agent, fleet, plan.share, config.unroll_length, devices, make_inference)
     parts.callback(actor.close)
     if not config.disable_checkpoint:
         check_loadable(agent.state_dict())
@@ -120,12 +126,10 @@ def assemble(
             news.append(copy_fitting_weights(agent, load_checkpoint(origin), origin))
         copy_from_first(agent, world())
     decision = StopDecision(metrics, signals, config, place, started_at)
-    updater = Updater(agent, config, channel, meeting.exchange(place.host), decision)
+    updater = make_updater(agent, config, channel, meeting.exchange(place.host), decision)
     actor.copy.watch_layers()  # The hooks of --shard are no change of the user's.
     if saved:
         updater.load_state_dict(saved)
-    if has_graphs and (has_stock_loop or config.cuda_graphs == "on"):
-        parts.enter_context(updater.with_graphs(device, actor.paused))
 
     # Only now is anything written, so that a refused resume changes nothing.
     record = None
@@ -144,7 +148,8 @@ def assemble(
         cores = plan.share.cores
         run.evaluator = Evaluator(config, plan.factory, actor, world(), fleet, cores, device)
     parts.push(lambda _kind, error, _traceback: run.close(error))
-    announce(run, plan._replace(warnings=plan.warnings + updater.warnings()), agent, device, fleet)
+    plan = plan._replace(warnings=plan.warnings + updater.warnings())
+    _announce(run, plan, agent, device, fleet, (actor.inference.path, updater.path))
     if config.write_profiler_trace:
         run.trace = Trace(f".rank{place.rank}" * (place.size > 1), run.say)
         parts.callback(run.trace.close)
@@ -167,7 +172,10 @@ def _fitted_and_built(
     """The settings depend on the agent's methods, and the agent on the settings."""
 
     def fitted_to(agent: object) -> Plan:
-        return plan.fitted_to(spaces, [name for name in METHODS if make and overrides(agent, name)])
+        is_stock = issubclass(agent if isinstance(agent, type) else type(agent), ActorCritic)
+        base = ActorCritic if is_stock else Agent
+        own_methods = [name for name in METHODS if make and overrides(agent, name, base)]
+        return plan.fitted_to(spaces, own_methods, is_stock)
 
     def build(config: Config) -> Agent:
         compute.seed(config.seed, plan.resumes)
@@ -179,14 +187,6 @@ def _fitted_and_built(
     # Only its result shows which methods a function's agent has.
     fitted = fitted_to(agent)
     return fitted, agent if fitted.config == guess.config else build(fitted.config)
-
-
-def _kind_of_actor(agent: Agent, config: Config, devices: Devices) -> type[Actor]:
-    if config.deterministic:
-        return TurnTakingActor
-    # torch's profiler would see nothing of native acting.
-    is_native = devices.acting.type == "cpu" and not config.write_profiler_trace
-    return NativeActor if is_native and NativeActor.takes(agent) else ThreadedActor
 
 
 def _open_directory(
@@ -202,17 +202,24 @@ def _open_directory(
     return directory, xpid, Path(path)
 
 
-def announce(run: Run, plan: Plan, agent: Agent, device: torch.device, fleet: Fleet) -> None:
+def _announce(
+    run: Run, plan: Plan, agent: Agent, device: torch.device, fleet: Fleet, paths: tuple[str, str]
+) -> None:
+    """Says what trains where, how it computes, and what looks wrong."""
     config, size = run.config, plan.place.size
-    what = f"{type(agent).__name__} on {config.env} with preset {config.preset}, seed {config.seed}"
+    what = f"{name_for_log(agent)} on {config.env} with preset {config.preset}, seed {config.seed}"
     what = ", ".join([what, *describe_images(agent.observation_space)[:_MOST_IMAGES]])
     here = f"device {device}: {fleet.description}."
+    acting, learning = (path + " (--fast off)" * (config.fast == "off") for path in paths)
+    computing = f"Acting: {acting}. Learning: {learning}."
+    if acting == learning:
+        computing = f"Acting and learning: {acting}."
     if not plan.place.is_launched:
-        run.say(f"Training {what}, {here}")
+        run.say(f"Training {what}, {here} {computing}")
     else:
         how = "shard" if config.shard else f"sync every {config.sync_every}"
         backend = torch.distributed.get_backend()
-        run.say(f"Training {what}, learners {size}, backend {backend}, {how}.")
+        run.say(f"Training {what}, learners {size}, backend {backend}, {how}. {computing}")
         for rank, text in enumerate(gather_json(world(), here)):
             run.say(f"Rank {rank}, {text}")
     steps = run.metrics.steps

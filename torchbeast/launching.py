@@ -44,7 +44,7 @@ def train_on_several(
 ) -> tuple[Path, dict[str, Any], "Agent", bool]:
     import torch
 
-    from torchbeast.agents.building import build_agent
+    from torchbeast.agents.actor_critic import build_agent
     from torchbeast.collective.launch import launch
 
     # The learners have neither this process's registry nor its `__main__`.

@@ -36,7 +36,7 @@ _MAY_DIFFER_BY_RANK = {
     *("num_learners", "backend", "rendezvous", "rank_table", "disable_cuda", "torch_threads"),
     *("env_servers", "num_servers", "groups_per_server", "transport", "savedir", "pipes_basename"),
     *AccessSettings.model_fields,
-    *("acting_device", "cuda_graphs"),
+    *("acting_device", "cuda_graphs", "fast"),
     *("connect_timeout", "start_timeout", "step_timeout", "collective_timeout"),
 }
 _NAME_A_TASK = {"env", "env_servers", "init_from", "preset", "rank_table"}
@@ -64,10 +64,12 @@ class Plan(NamedTuple):
         options = resumed_options(self.config, earlier.get("args", {}), earlier.get("env_options"))
         return self.config.model_copy(update={"env_options": options})
 
-    def fitted_to(self, spaces: tuple[AnySpace, AnySpace], own_methods: list[str]) -> "Plan":
+    def fitted_to(
+        self, spaces: tuple[AnySpace, AnySpace], own_methods: list[str], has_stock_network: bool
+    ) -> "Plan":
         """The plan for these observations and actions, and for an agent with these methods."""
         mark_images(spaces[0], self.config.channels)
-        situation = Situation(self.place.size, *spaces, own_methods)
+        situation = Situation(self.place.size, *spaces, own_methods, has_stock_network)
         config = presets.complete(self.settings, situation)
         is_image = bool(layout_of(spaces[0]))
         if "network" not in self.settings and config.network == "resnet" and not is_image:

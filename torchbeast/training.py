@@ -94,10 +94,9 @@ class Learner:
             with without_gc():
                 from torchbeast.assembly import assemble
 
-            self._agent, self._actor, self._run = assemble(
+            self._agent, self._source, self._run = assemble(
                 plan, agent, meeting, fleet, signals, started_at, parts, self._has_stock_loop
             )
-            self._fleet = fleet
             self.env_options = self._run.env_options
             self.run_dir, self.rank = self._run.path, place.rank
             signals.hold()
@@ -113,11 +112,11 @@ class Learner:
         while self._check_open() and run.keep_up():
             run.settings.follow_agent()
             version, max_lag = run.metrics.rollouts, run.config.max_policy_lag
-            self._actor.publish(version)
+            self._source.publish(version)
             min_version = 0 if max_lag is None else version - max_lag
-            if taken := self._actor.next_rollout(min_version, run.while_waiting):
+            if taken := self._source.next_rollout(min_version, run.while_waiting):
                 rollout, summary = taken
-                run.take_in(rollout, summary, self._actor.take_times())
+                run.take_in(rollout, summary, self._source.take_times())
                 yield rollout
 
     def update(self, rollout: "Rollout") -> dict[str, float]:
@@ -181,7 +180,7 @@ class Learner:
     def env_options(self, options: Mapping[str, Any]) -> None:
         self._check_open()
         data = encode_options(dict(options) if isinstance(options, Mapping) else options)
-        self._fleet.set_env_options(data)
+        self._source.set_env_options(data)
         self._run.env_options = json.loads(data or b"{}")
 
     def close(self) -> None:

@@ -2,10 +2,12 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from torch import nn
 from torch.nn import functional
 
 import torchbeast
-from torchbeast.agents.building import build_agent
+from torchbeast.agents import encoder
+from torchbeast.agents.actor_critic import build_agent, name_for_log
 
 ATARI = spaces.Box(0, 255, (4, 84, 84), np.uint8)
 ACTIONS = 6
@@ -40,7 +42,7 @@ def random_step(space, length=3, width=2):
 )
 def test_row_by_row_equals_all_rows_at_once(space, network, name, use_lstm):
     agent = stock(space, network=network, use_lstm=use_lstm)
-    assert type(agent).__name__ == name
+    assert name_for_log(agent) == name
     step = random_step(space)
     whole, end_state = agent(step, agent.initial_state(2))
     assert whole.value.shape == (3, 2)
@@ -139,3 +141,20 @@ def test_the_2019_networks_compute_what_their_checkpoints_mean(network):
 def test_a_network_that_does_not_fit_is_refused(space, settings, words):
     with pytest.raises(torchbeast.UsageError, match=words):
         stock(space, **settings)
+
+
+@pytest.mark.parametrize("network", ["conv", "nature", "resnet", "normed"])
+def test_images_are_convolved_in_parts_as_if_whole(network, monkeypatch):
+    torch.manual_seed(0)
+    space, zeros = spaces.Box(0, 255, (2, 36, 36), np.uint8), torch.zeros(3, 5)
+    agent = torchbeast.ActorCritic(space, spaces.Discrete(3), torchbeast.Config(network=network))
+    frames = torch.randint(256, (3, 5, *space.shape), dtype=torch.uint8)
+    step, sizes, results = torchbeast.Step(frames, zeros.long(), zeros, zeros.bool(), {}), [], []
+    first = next(layer for layer in agent.modules() if isinstance(layer, nn.Conv2d))
+    first.register_forward_pre_hook(lambda _, x: sizes.append(len(x[0])))
+    for limit in (frames.numel(), 1):
+        monkeypatch.setattr(encoder, "_VALUES_IN_CACHE", limit)
+        value = agent(step, ())[0].value
+        results.append((value, torch.autograd.grad(value.square().sum(), first.weight)))
+    assert sizes == [15] + [1] * 15
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)

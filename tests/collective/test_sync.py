@@ -12,7 +12,7 @@ from support.ranks import on_ranks, set_ups
 from support.syncing import UPDATES, Plain, columns_of, fixed_rollout, weights_of
 
 import torchbeast
-from torchbeast.agents.networks import Mlp
+from torchbeast import ActorCritic
 
 UNCLIPPED = {"grad_norm_clipping": 1e9}
 SMALL_BUCKETS = {"bucket_megabytes": 0.001}
@@ -25,8 +25,11 @@ EXACT = {
     "sharded": (UNCLIPPED | SHARD, {}),
     "clipped LSTM": (CLIPPED | SMALL_BUCKETS | {"use_lstm": True}, {}),
     "clipped LSTM, sharded": (CLIPPED | SHARD | {"use_lstm": True}, {}),
-    "stock Adam, sharded": (SHARD | {"epsilon": 0.01}, {"agent": Mlp}),
-    "stock RMSprop, sharded": (SHARD | {"optimizer": "rmsprop", "epsilon": 0.01}, {"agent": Mlp}),
+    "stock Adam, sharded": (SHARD | {"epsilon": 0.01}, {"agent": ActorCritic}),
+    "stock RMSprop, sharded": (
+        SHARD | {"optimizer": "rmsprop", "epsilon": 0.01},
+        {"agent": ActorCritic},
+    ),
     "NaN": (SMALL_BUCKETS, {"poisoned": 1}),
     "NaN, sharded": (SHARD, {"poisoned": 1}),
     "sharded on hosts of two": (CLIPPED | SHARD, {"hosts": 2}),

@@ -17,6 +17,7 @@ from support.agents import Uniform
 from support.checks import assert_exact, take, take_until_each_env_has, transitions_by_env
 
 import torchbeast
+from torchbeast.agents.actor_critic import name_for_log
 from torchbeast.envs.factory import EnvFactory
 
 
@@ -152,7 +153,7 @@ def test_an_env_that_cannot_be_pickled_runs_in_process(make_learner):
 def test_a_well_known_id_trains_in_a_server(small, env, preset, network):
     result = torchbeast.train(env, total_steps=60, **small | {"num_servers": 1})
     assert math.isfinite(result.metrics["total_loss"])
-    assert (result.agent.config.preset, type(result.agent).__name__) == (preset, network)
+    assert (result.agent.config.preset, name_for_log(result.agent)) == (preset, network)
 
 
 @pytest.mark.parametrize(("env", "sticky"), [("ALE/Pong-v5", 0.25), ("PongNoFrameskip-v4", 0)])

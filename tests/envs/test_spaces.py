@@ -286,5 +286,5 @@ def test_an_unbounded_integer_action_starts_small_and_never_wraps_round():
 )
 def test_the_channels_of_an_image_are_found(shape, channels):
     image = torch.rand(shape)
-    found = ImageInput(spaces.Box(0, 1, shape)).through(lambda x: x, image[None, None])[0]
+    found = ImageInput(spaces.Box(0, 1, shape))(lambda x: x, image[None, None])[0]
     assert found.equal(image.movedim(channels, 0))

@@ -87,7 +87,7 @@ def test_an_update_reads_from_the_gpu_once(make_learner, optimizer, graphs):
             finally:
                 torch.cuda.set_sync_debug_mode("default")
     syncs = [w.filename for w in caught if "called a synchronizing" in str(w.message)]
-    assert [name.rpartition("/")[2] for name in syncs] == ["readings.py"]
+    assert [name.rpartition("/")[2] for name in syncs] == ["step.py"]
 
 
 @each_optimizer
@@ -97,7 +97,7 @@ def test_a_bad_gradient_changes_nothing(make_learner, optimizer, graphs):
         rollout = next(learner.rollouts())
         for _ in range(5):
             learner.update(rollout)
-        state = learner.agent.state_dict(), learner._run._updater.strategy.optimizer.state_dict()
+        state = learner.agent.state_dict(), learner._run._updater.optimizer.state_dict()
         before = copy.deepcopy(state)
         for poison in (math.nan, 1e30):
             steps = rollout.steps._replace(reward=rollout.steps.reward + poison)

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from torch import nn
 
 import torchbeast
-from torchbeast.agents.networks import NormedMlp
 from torchbeast.learning.optimizers import Muon, orthogonalized
 
 
@@ -69,8 +68,8 @@ def test_found_inf_skips_a_step_whole():
 
 @pytest.mark.parametrize(("inputs", "first"), [(4, []), (20, ["layers.0.weight"])])
 def test_heads_and_narrow_inputs_are_left_to_adam(inputs, first):
-    config = torchbeast.Config(optimizer="muon", use_lstm=True)
-    agent = NormedMlp(spaces.Box(0, 1, (inputs,)), spaces.Discrete(50), config)
+    config = torchbeast.Config(optimizer="muon", network="normed", use_lstm=True)
+    agent = torchbeast.ActorCritic(spaces.Box(0, 1, (inputs,)), spaces.Discrete(50), config)
     matrices = agent.make_optimizer()._matrices
     names = [name for name, weight in agent.named_parameters() if weight in matrices]
     assert names == [*first, "core.weight_ih_l0", "core.weight_hh_l0"]

@@ -16,6 +16,7 @@ from support.checks import take
 from support.sampled import Echo
 
 import torchbeast
+from torchbeast.agents.actor_critic import name_for_log
 from torchbeast.settings import presets, sizes
 from torchbeast.settings.recipe import Situation
 
@@ -104,7 +105,7 @@ def test_many_envs_lengthen_a_run_or_get_a_warning(make_learner):
 def test_the_network_follows_the_space(small, space, network, settings):
     env = functools.partial(Echo, space=spaces.Discrete(2), observation_space=space)
     result = torchbeast.train(env, total_steps=30, **small, **settings)
-    assert type(result.agent).__name__ == network
+    assert name_for_log(result.agent) == network
     loaded = torchbeast.load(result.run_dir).agent
     torch.testing.assert_close(loaded.state_dict(), result.agent.state_dict())
 

@@ -8,12 +8,11 @@ from torch import nn
 
 import torchbeast
 from support import envs
-from torchbeast.agents.networks import Mlp
 
 LENGTH, COLUMNS, UPDATES = 5, 7, 4
 
 
-class Branching(Mlp):
+class Branching(torchbeast.ActorCritic):
     """Has a layer that only column 0 uses, one that nobody uses, and one that is frozen."""
 
     def __init__(self, *arguments):

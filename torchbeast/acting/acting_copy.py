@@ -29,6 +29,11 @@ class ActingCopy:
         self._has_extra_state = not source.state_dict().keys() <= self._tensor_names
         self.renew()
 
+    @property
+    def can_be_renewed(self) -> bool:
+        """False once --shard has taken hold of the learner's agent."""
+        return not getattr(self._source, "_is_fsdp_managed_module", False)
+
     def renew(self) -> None:
         """Copies the learner's agent anew, with its layers and hooks."""
         try:

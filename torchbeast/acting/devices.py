@@ -1,6 +1,7 @@
 """Where acting runs, and how data gets to a GPU."""
 
 import contextlib
+import threading
 from typing import Any
 
 import optree
@@ -16,34 +17,31 @@ _URGENT = -1
 
 
 class Devices:
-    """With `has_streams`, acting and the copies of rollouts do not queue behind an update.
-
-    `has_graphs`, which needs them, asks for acting to be replayed as CUDA graphs.
-    """
+    """With `has_streams`, acting and the copies of rollouts do not queue behind an update."""
 
     def __init__(
         self,
         learning: torch.device,
         acting: str | None = None,
         has_streams: bool = False,
-        has_graphs: bool = False,
     ) -> None:
         self.learning, self.acting = learning, _find(acting) if acting else learning
         self.needs_pinned_memory = "cuda" in (self.learning.type, self.acting.type)
-        self._copy_stream, self._acting_stream = (
+        self._copy_stream, self.stream_of_acting = (
             torch.cuda.Stream(device, priority) if has_streams and device.type == "cuda" else None
             for device, priority in ((self.learning, 0), (self.acting, _URGENT))
         )
-        self.graph_stream = self._acting_stream if has_graphs else None
+        # While another thread holds it, acting has no work on a device and draws no random number.
+        self.acting_lock = threading.Lock()
 
     def acting_stream(self) -> contextlib.AbstractContextManager[Any]:
-        stream = self._acting_stream
+        stream = self.stream_of_acting
         return contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
 
     def note_new_weights(self) -> None:
         """Acting must not read them before this thread's copy has run."""
-        if self._acting_stream is not None:
-            self._acting_stream.wait_stream(torch.cuda.current_stream(self.acting))
+        if self.stream_of_acting is not None:
+            self.stream_of_acting.wait_stream(torch.cuda.current_stream(self.acting))
 
     def for_acting(self, nest: Nest) -> Nest:
         return nest if self.acting.type == "cpu" else to_device(nest, self.acting)

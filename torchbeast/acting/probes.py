@@ -110,3 +110,23 @@ def _tensors_in(nest: Nest) -> Iterator[Tensor]:
 
 def _are_equal(one: Tensor, other: Tensor) -> bool:
     return torch.equal(one.nan_to_num(), other.nan_to_num())
+
+
+def warn_of_modes(agent: Agent) -> list[str]:
+    """Names the layers that act in one way, in eval mode, and learn in another."""
+    kinds = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._BatchNorm, nn.RReLU)
+
+    def differs(module: nn.Module) -> bool:
+        if isinstance(module, nn.RNNBase | nn.MultiheadAttention):
+            return module.dropout > 0
+        return isinstance(module, kinds) and getattr(module, "p", 1) > 0
+
+    layers = [
+        f"{name} ({type(module).__name__})"
+        for name, module in agent.named_modules()
+        if module.training and differs(module)
+    ]
+    return [
+        f"Acting runs in eval mode, so these layers give the learner other log-probabilities "
+        f"than the actor's: {', '.join(layers)}. Use LayerNorm, or call eval() on them."
+    ] * bool(layers)

@@ -1,6 +1,7 @@
 """The class that every agent extends."""
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,25 +10,25 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from torchbeast.agents.data import Nest, Output, Rollout, Step
-from torchbeast.agents.distributions import Greedy, logits_for_kernels, sample_with_log_prob
+from torchbeast.agents.distributions import Greedy
 from torchbeast.agents.normalization import Normalizers
 from torchbeast.agents.policy_head import PolicyHead
 from torchbeast.envs.images import mark_images
 from torchbeast.learning import optimizers
-from torchbeast.learning.compute import suits_kernels
-from torchbeast.learning.fused_loss import FUSED_LOSSES, fused_loss
 from torchbeast.learning.losses import Loss, appo_loss, clip_and_scale, impala_loss
 from torchbeast.learning.optimizers import Muon
 from torchbeast.learning.ppo import ppo_loss
 from torchbeast.settings.config import Config
 
-_LOSSES: dict[str, Callable[..., Loss]] = {
+LOSSES: dict[str, Callable[..., Loss]] = {
     "impala": impala_loss,
     "appo": appo_loss,
     "ppo": ppo_loss,
 }
 # Muon leaves a layer with fewer outputs, which is taken for a head, or with fewer inputs to Adam.
 _FEWEST_OUTPUTS, _FEWEST_INPUTS = 32, 8
+# A recording of `forward` and `act` holds none of these.
+_NEVER_RECORDED = ("__init__", "loss", "reward", "observe", "make_optimizer")
 
 
 class Agent(nn.Module):
@@ -37,11 +38,27 @@ class Agent(nn.Module):
     agent's `state_dict` and the numbers that were assigned to it; what it writes to itself is lost.
     Whatever must survive a restart belongs in the `state_dict`. The attribute `normalizers` is
     reserved. `greedy` is true in greedy evaluation and export, and `act` must then draw nothing.
+
+    A class that sets `static = True` promises that its `forward` and `act` do the same operations
+    at every call, and nothing else. They may then be recorded once, and replayed without Python.
+    A subclass that overrides them, or a method that they call, must make the promise again.
     """
 
     greedy = False
-    _standardizes_any_box = False
+    static = False
     _is_given_standardized = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        promiser = promiser_of(cls)
+        later = (base for base in cls.__mro__ if base not in promiser.__mro__)
+        if cls.static and any(
+            hasattr(promiser, name) and (inspect.isroutine(it) or isinstance(it, property))
+            for base in later
+            for name, it in vars(base).items()
+            if name not in _NEVER_RECORDED
+        ):
+            cls.static = False
 
     def __init__(
         self, observation_space: Space[Any], action_space: Space[Any], config: Config
@@ -56,11 +73,11 @@ class Agent(nn.Module):
             self.normalizers = Normalizers(
                 observation_space if config.normalize_observations else None,
                 config.discounting if config.normalize_returns else None,
-                self._standardizes_any_box,
+                self._standardizes_any_box(),
             )
             if self.normalizers.observations:
                 # On the instance: `self.forward` goes through it, and `super().forward` does not.
-                self.forward = functools.partial(_normalized_forward, self)  # type: ignore[method-assign]
+                self.forward = functools.partial(normalized_forward, self)  # type: ignore[method-assign]
                 if overrides(self, "act"):
                     self.act = functools.partial(_normalized_act, self)  # type: ignore[method-assign]
 
@@ -76,7 +93,8 @@ class Agent(nn.Module):
         """Returns (action, log_prob, extras), each [1, B, ...], and the next state."""
         output, state = self(step, state)
         policy: Any = Greedy(output.policy) if self.greedy is True else output.policy
-        return (*sample_with_log_prob(policy), output.extras), state
+        action = policy.sample()
+        return (action, policy.log_prob(action), output.extras), state
 
     def observe(self, rollout: Rollout) -> None:
         """Called once for each fresh rollout, before any loss. Update running statistics here."""
@@ -84,7 +102,7 @@ class Agent(nn.Module):
     def loss(self, rollout: Rollout) -> tuple[Tensor, Mapping[str, Tensor | float]]:
         """Returns a scalar to minimise and metrics to log. May run many times on one rollout."""
         output, _ = self(rollout.steps, rollout.state)
-        return _LOSSES[self.config.loss](output, rollout, self.config, self.reward(rollout))
+        return LOSSES[self.config.loss](output, rollout, self.config, self.reward(rollout))
 
     def reward(self, rollout: Rollout) -> Tensor:
         """[T, B]: what the loss learns from. By default the env's, clipped, scaled, normalised."""
@@ -111,39 +129,24 @@ class Agent(nn.Module):
             foreach=True,
         )
 
-    def _loss_to_minimise(self, rollout: Rollout) -> tuple[Tensor, Mapping[str, Tensor | float]]:
-        """`loss`, for a caller that needs no more than the first derivative of the scalar."""
-        if overrides(self, "loss"):
-            return self.loss(rollout)
-        return self._stock_loss_to_minimise(rollout)
-
-    def _stock_loss_to_minimise(
-        self, rollout: Rollout
-    ) -> tuple[Tensor, Mapping[str, Tensor | float]]:
-        output, _ = self(rollout.steps, rollout.state)
-        logits, value = logits_for_kernels(output.policy), output.value
-        reward = self.reward(rollout)
-        # The plain loss is the one that explains a wrong shape.
-        if (
-            logits is not None
-            and self.config.loss in FUSED_LOSSES
-            and suits_kernels(value)
-            and suits_kernels(reward)
-            and logits.shape[:-1] == value.shape == rollout.steps.first.shape
-            and reward.shape == rollout.valid.shape
-        ):
-            return fused_loss(logits, value, rollout, self.config, reward)
-        return _LOSSES[self.config.loss](output, rollout, self.config, reward)
+    def _standardizes_any_box(self) -> bool:
+        return False
 
 
 # As they are before any user could assign to the class.
 _STOCK_METHODS = dict(vars(Agent))
 
 
-def overrides(agent: object, name: str) -> bool:
-    """Whether an agent, or its class, has a method of its own in place of `Agent`'s."""
-    method = getattr(agent, name, stock := _STOCK_METHODS[name])
+def overrides(agent: object, name: str, base: type[Agent] = Agent) -> bool:
+    """Whether an agent, or its class, has a method of its own in place of that of `base`."""
+    stock = _STOCK_METHODS[name] if base is Agent else vars(base).get(name, _STOCK_METHODS[name])
+    method = getattr(agent, name, stock)
     return getattr(method, "__func__", method) is not stock
+
+
+def promiser_of(kind: type[Agent]) -> type[Agent]:
+    """The class that says whether agents of this kind are `static`."""
+    return next(base for base in kind.__mro__ if "static" in vars(base))
 
 
 def _hidden_matrices(agent: Agent) -> list[Tensor]:
@@ -160,7 +163,7 @@ def _hidden_matrices(agent: Agent) -> list[Tensor]:
     ]
 
 
-def _normalized_forward(agent: Any, step: Step, *arguments: Any, **options: Any) -> Any:
+def normalized_forward(agent: Any, step: Step, *arguments: Any, **options: Any) -> Any:
     if not agent._is_given_standardized:
         step = step._replace(observation=agent.normalizers.observation(step.observation))
     return type(agent).forward(agent, step, *arguments, **options)

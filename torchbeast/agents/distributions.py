@@ -11,9 +11,7 @@ from torch import Tensor
 from torch.distributions import kl_divergence, register_kl
 from torch.nn import functional
 
-from torchbeast import _core
 from torchbeast.errors import UsageError
-from torchbeast.learning.compute import suits_kernels
 from torchbeast.learning.ppo import categorical_parts
 
 # As good as minus infinity, but it gives no NaN, even in a row where every action is ruled out.
@@ -82,29 +80,6 @@ class Categorical:
 
     def _categorical_parts(self) -> list[Tensor]:
         return [self.logits]
-
-
-# As they are before any user could assign to the class.
-_CATEGORICAL_METHODS = {name: vars(Categorical)[name] for name in ("sample", "log_prob", "entropy")}
-
-
-def logits_for_kernels(policy: Policy) -> Tensor | None:
-    """The logits that `policy` was given, if a kernel can stand in for it."""
-    if type(policy) is not Categorical or not is_categorical_as_written():
-        return None
-    return policy._given if suits_kernels(policy._given) else None
-
-
-def is_categorical_as_written() -> bool:
-    return _CATEGORICAL_METHODS.items() <= vars(Categorical).items()
-
-
-def sample_with_log_prob(policy: Policy) -> tuple[Any, Tensor]:
-    if (logits := logits_for_kernels(policy)) is None or logits.requires_grad:
-        action = policy.sample()
-        return action, policy.log_prob(action)
-    choice, log_prob = _core.draw(logits.numpy(), torch.rand(logits.shape[:-1]).numpy())
-    return torch.from_numpy(choice), torch.from_numpy(log_prob)
 
 
 class Bernoulli(torch.distributions.Bernoulli):

@@ -9,18 +9,13 @@ import torch
 from gymnasium import Space, spaces
 from torch import Tensor, nn
 
-from torchbeast import _core
 from torchbeast.agents.data import Nest
-from torchbeast.agents.tanh_layers import tanh_layer
 from torchbeast.envs.images import SMALLEST_NATURE_SIDE, SMALLEST_SIDE, image_side, layout_of
 from torchbeast.envs.spaces import Leaf, choices_of, flatten_space
 from torchbeast.errors import UsageError
-from torchbeast.learning.compute import is_plain_cpu
 
 # A CPU convolves this many at a time, so that their maps stay in its cache: 37 Atari stacks.
 _VALUES_IN_CACHE = 2**20
-# The frame kernel uses one thread. Past this many, torch's own passes may win.
-_MAX_KERNEL_THREADS = 2
 
 
 def as_float(observation: Tensor, divisor: float) -> Tensor:
@@ -64,18 +59,19 @@ class FlatInput(nn.Module):
         return zeros.scatter_(-1, values + self.offsets, 1.0)
 
 
-class ImageInput:
+class ImageInput(nn.Module):
     """Reads images of any layout."""
 
     def __init__(self, space: Space[Any]) -> None:
+        super().__init__()
         layout = layout_of(space)
         assert layout
         self._sides = layout.height_axis + 1, layout.height_axis + 2  # After the batch.
-        self.divisor = divisor_of(space)
+        self.space, self.divisor = space, divisor_of(space)
         self.channels, self.height, self.width = layout.channels, layout.height, layout.width
         self.side = min(self.height, self.width)
 
-    def through(self, torso: Callable[[Tensor], Tensor], observation: Tensor) -> Tensor:
+    def forward(self, torso: Callable[[Tensor], Tensor], observation: Tensor) -> Tensor:
         """Maps [T, B, ...] to [T * B, F], by a `torso` that takes float [N, C, H, W]."""
         images = observation.flatten(0, 1)
         if not images.is_cpu or torch.compiler.is_compiling():
@@ -93,22 +89,7 @@ class ImageInput:
     def _as_float(self, images: Tensor) -> Tensor:
         # Convolutions are faster in this memory order, and it is cheapest to reach in uint8.
         images = self.channels_first(images)
-        pixels = images.permute(0, 2, 3, 1)
-        if _suits_frame_kernel(images):
-            floats = torch.empty(pixels.shape, device="cpu")
-            _core.write_frames(images.numpy(), self.divisor, floats.numpy())
-        else:
-            floats = as_float(pixels.contiguous(), self.divisor)
-        return floats.permute(0, 3, 1, 2)
-
-
-def _suits_frame_kernel(images: Tensor) -> bool:
-    return (
-        is_plain_cpu(images, torch.uint8)
-        and images.is_contiguous()
-        and torch.get_default_dtype() is torch.float32
-        and torch.get_num_threads() <= _MAX_KERNEL_THREADS
-    )
+        return as_float(images.permute(0, 2, 3, 1).contiguous(), self.divisor).permute(0, 3, 1, 2)
 
 
 class Encoder(nn.Module):
@@ -133,9 +114,11 @@ class Encoder(nn.Module):
         """Maps leaves [T, B, ...] to [T, B, size]."""
         values = self._structure.flatten_up_to(observation)
         parts = [encode(value) for encode, value in zip(self.leaves, values, strict=True)]
-        hidden = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+        return self._through_layers(parts[0] if len(parts) == 1 else torch.cat(parts, -1))
+
+    def _through_layers(self, hidden: Tensor) -> Tensor:
         for layer in self.layers:
-            hidden = tanh_layer(layer, hidden)
+            hidden = layer(hidden).tanh()
         return hidden
 
 
@@ -171,5 +154,5 @@ class _ImageEncoder(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Maps [T, B, ...] to [T, B, size]."""
-        maps = self._images.through(self.convs, images)
+        maps = self._images(self.convs, images)
         return self.fc(maps).relu_().unflatten(0, images.shape[:2])

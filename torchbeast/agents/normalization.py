@@ -19,7 +19,7 @@ from torchbeast.envs.images import (
 )
 from torchbeast.envs.spaces import Leaf, flatten_space
 
-_LIMIT = 10.0
+LIMIT = 10.0
 _EPSILON = 1e-8
 # It only keeps zero from being a divisor, so it is far below the square of any unit.
 _TINY = 1e-60
@@ -47,12 +47,12 @@ class RunningNorm(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         """Standardises `values` [..., *shape], and clamps them to [-10, 10], as float32."""
         scaled = (values - self.mean) * self._safe_var().rsqrt()
-        return scaled.float().clamp(-_LIMIT, _LIMIT)
+        return scaled.float().clamp(-LIMIT, LIMIT)
 
     @torch.no_grad()
     def _add(self, values: Tensor) -> None:
         sums = self._sums_of(values)
-        self._unshared = list(map(torch.add, self._unshared, sums)) or sums
+        self._unshared[:] = list(map(torch.add, self._unshared, sums)) or sums
 
     def _sums_of(self, values: Tensor) -> list[Tensor]:
         # About the old mean, which all learners share, so that large values lose no precision.
@@ -99,7 +99,7 @@ def _share(norms: Sequence[RunningNorm]) -> None:
         norm.var.copy_(torch.where(count > 0, var.clamp(min=0), norm.var))
         norm.mean.add_(shift)
         norm.count.copy_(new_count)
-        norm._unshared = []
+        norm._unshared.clear()
 
 
 def has_units(leaf: Leaf) -> bool:
@@ -113,7 +113,7 @@ def standardized_leaves(leaves: Sequence[Leaf]) -> list[Leaf]:
     """`leaves` as they come out of the `Normalizers` for any Box."""
 
     def as_floats(leaf: Leaf) -> Leaf:
-        space = spaces.Box(-_LIMIT, _LIMIT, leaf.shape)
+        space = spaces.Box(-LIMIT, LIMIT, leaf.shape)
         return leaf._replace(space=space, dtype=np.dtype(np.float32))
 
     return [as_floats(leaf) if has_units(leaf) else leaf for leaf in leaves]
@@ -150,7 +150,7 @@ class Normalizers(nn.Module):
         if self.returns is None:
             return reward
         mean_square = self.returns.var + self.returns.mean.square()
-        return (reward * (mean_square + _TINY).rsqrt().to(reward)).clamp(-_LIMIT, _LIMIT)
+        return (reward * (mean_square + _TINY).rsqrt().to(reward)).clamp(-LIMIT, LIMIT)
 
     def add(self, rollout: Rollout, reward: Tensor) -> None:
         """Keeps a fresh rollout's sums for the next `share`. `reward` is [T, B]."""

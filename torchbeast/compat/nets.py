@@ -11,16 +11,16 @@ from torch import Tensor, nn
 from torchbeast.agents.actor_critic import ActorCritic
 from torchbeast.agents.data import Step
 from torchbeast.agents.distributions import Categorical
-from torchbeast.agents.networks import ImpalaResNet, NatureCnn
 from torchbeast.agents.recurrence import unroll
 from torchbeast.settings.config import Config
 
 
 class _OldSignatures(ActorCritic):
-    def __init__(self, shape: Sequence[int], num_actions: int, use_lstm: bool) -> None:
+    def __init__(self, shape: Sequence[int], num_actions: int, config: Config) -> None:
         frames = spaces.Box(0, 255, tuple(shape), np.uint8)
-        super().__init__(frames, spaces.Discrete(num_actions), Config(use_lstm=use_lstm))
-        self.observation_shape, self.num_actions, self.use_lstm = shape, num_actions, use_lstm
+        super().__init__(frames, spaces.Discrete(num_actions), config)
+        self.observation_shape, self.num_actions = shape, num_actions
+        self.use_lstm = config.use_lstm
         self.policy = nn.Linear(self.policy.in_features, num_actions)  # type: ignore[assignment]
 
     def initial_state(self, batch_size: int = 1) -> Any:
@@ -31,8 +31,9 @@ class _OldSignatures(ActorCritic):
         """Returns (action [T, B], logits [T, B, A], baseline [T, B]), and the state."""
         shape = inputs["frame"].shape[:2]
         reward, first = inputs["reward"].reshape(shape), inputs["done"].reshape(shape).bool()
-        last_action = inputs["last_action"].reshape(shape) if isinstance(self, NatureCnn) else None
-        hidden = self.features(Step(inputs["frame"], last_action, reward.float(), first, {}))
+        last_action = inputs["last_action"].reshape(shape) if isinstance(self, AtariNet) else None
+        step = Step(inputs["frame"], last_action, reward.float(), first, {})
+        hidden, _ = self._network.features(self, step)
         if self.core is None:
             state = ()
         else:
@@ -44,19 +45,21 @@ class _OldSignatures(ActorCritic):
         return (action, logits, self.baseline(hidden).squeeze(-1)), state
 
 
-class Net(_OldSignatures, ImpalaResNet):
+class Net(_OldSignatures):
     def __init__(self, num_actions: int, use_lstm: bool = False) -> None:
-        super().__init__((4, 84, 84), num_actions, use_lstm)
+        super().__init__((4, 84, 84), num_actions, Config(network="resnet", use_lstm=use_lstm))
 
     def forward(self, inputs: Mapping[str, Tensor], core_state: Any) -> Any:  # type: ignore[override]
         return self._answer(inputs, core_state)
 
 
-class AtariNet(_OldSignatures, NatureCnn):
+class AtariNet(_OldSignatures):
     def __init__(
         self, observation_shape: Sequence[int], num_actions: int, use_lstm: bool = False
     ) -> None:
-        super().__init__(observation_shape, num_actions, use_lstm)
+        super().__init__(
+            observation_shape, num_actions, Config(network="nature", use_lstm=use_lstm)
+        )
 
     def forward(self, inputs: Mapping[str, Tensor], core_state: Any = ()) -> Any:  # type: ignore[override]
         (action, logits, baseline), state = self._answer(inputs, core_state)

@@ -21,17 +21,14 @@ from torchbeast.envs.spaces import AnySpace, holdable_part
 from torchbeast.envs.steppers import Block, NativeVectorEnv, Options, SingleEnvs, Stepper
 from torchbeast.envs.values import ActionFormat, InfoFormat, ObservationFormat
 from torchbeast.errors import EnvError, UsageError
-from torchbeast.protocol.messages import MAX_ENVS_PER_GROUP
 
 logger = logging.getLogger(__name__)
 
+MAX_ENVS_PER_GROUP = 2**16
+
 _SPACES = "observation", "action"
-
-
 # ale-py takes 32-bit signed seeds, and a vector env adds each env's position to its seed.
-_LIMIT = 2**31 - MAX_ENVS_PER_GROUP
-
-
+_SEED_LIMIT = 2**31 - MAX_ENVS_PER_GROUP
 _SCALED_RETURNS = (
     "The env's NormalizeReward wrapper scales its rewards, so the log and evaluation show the "
     "wrapper's returns and not the env's own. For those, drop it and use --normalize_returns."
@@ -205,7 +202,7 @@ def seed_torch(first_seed: int) -> None:
 
 
 def _draw(entropy: int | None, key: tuple[int, ...]) -> int:
-    return int(np.random.SeedSequence(entropy, spawn_key=key).generate_state(1)[0]) % _LIMIT
+    return int(np.random.SeedSequence(entropy, spawn_key=key).generate_state(1)[0]) % _SEED_LIMIT
 
 
 def claim(env: Any, name: str) -> list[int]:

@@ -55,11 +55,9 @@ def play(
 ) -> list[Episode] | None:
     """`hear` gets the fleet's events, and may return True to stop. The result is then None."""
     size = len(evaluation.env_ids)
-    # With one step a rollout, an episode's end and its cut cannot change places.
+    # Training's servers may be listening on --pipes_basename.
     config = evaluation.config.model_copy(
-        update={"unroll_length": 1, "episodic_life": False, "deterministic": False}
-        # Training's servers listen there.
-        | {"pipes_basename": None, "shard": False}
+        update={"episodic_life": False, "deterministic": False, "pipes_basename": None}
     )
     share = Share(
         evaluation.env_ids,
@@ -82,8 +80,8 @@ def play(
                 if hear(fleet.event_log.take()):
                     return None
             agent = make_agent(fleet.env_spaces())
-            in_lockstep = config.model_copy(update={"deterministic": True})
-            actor = TurnTakingActor(agent, fleet, in_lockstep, share, Devices(evaluation.device))
+            # With one step a rollout, an episode's end and its cut cannot change places.
+            actor = TurnTakingActor(agent, fleet, share, 1, Devices(evaluation.device))
             parts.callback(actor.close)
             actor.publish(0)
             if not _fill(counter, actor, fleet, hear):

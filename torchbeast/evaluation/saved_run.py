@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from torchbeast.acting.probes import make_greedy
+from torchbeast.agents.actor_critic import build_agent
 from torchbeast.agents.agent import Agent
-from torchbeast.agents.building import build_agent
 from torchbeast.collective.joining import choose_device
 from torchbeast.envs.factory import EnvFactory, Tasks, is_same_env
 from torchbeast.errors import UsageError

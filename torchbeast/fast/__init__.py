@@ -1,1 +1,116 @@
-"""Every kernel and CUDA graph."""
+"""Every kernel and CUDA graph, behind one call. Without it a run gives the same results.
+
+There are two levels. For any agent, layers.py and losses.py run what they know on kernels, and the
+agent's Python still runs. A static agent is recorded once, and then replayed: by replay.py on the
+CPU, and by cuda_graphs.py on a GPU.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from torchbeast.acting.devices import Devices
+from torchbeast.acting.inference import Inference
+from torchbeast.acting.layout import made_up_step
+from torchbeast.agents.agent import Agent, overrides
+from torchbeast.agents.precision import wrapped
+from torchbeast.fast.acting import KernelInference
+from torchbeast.fast.cuda_graphs import GraphedInference, GraphedUpdater
+from torchbeast.fast.layers import on_kernels
+from torchbeast.fast.learning import KernelUpdater
+from torchbeast.fleet.handshake import EnvSpaces
+from torchbeast.learning.update import Updater
+from torchbeast.settings.config import Config
+
+# While it compiles, torch patches what every thread uses.
+_compiler_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def accelerate(
+    agent: Agent, config: Config, env_spaces: EnvSpaces, devices: Devices, has_stock_loop: bool
+) -> Iterator[tuple[Callable[..., Inference], Callable[..., Updater]]]:
+    """Makes `agent` faster inside the block, and yields what to use for `Inference` and `Updater`.
+
+    Its `state_dict` stays the same.
+    """
+    with contextlib.ExitStack() as undo:
+        no_layers = _first(
+            config.compile and "--compile", config.precision != "float32" and "--precision"
+        )
+        # Once NumPy has seen a weight, sharding can no longer free it.
+        no_weights = _first(no_layers, config.shard and "--shard")
+        kernels = []
+        if not no_weights and "cpu" in (devices.acting.type, devices.learning.type):
+            kernels = undo.enter_context(on_kernels(agent))
+        if config.compile:
+            undo.enter_context(_compiled(agent))
+
+        step = made_up_step(env_spaces, 1)
+        no_graphs = None
+        if config.cuda_graphs != "on":
+            no_graphs = _first(
+                config.cuda_graphs == "off" and "--cuda_graphs off",
+                config.deterministic and "--deterministic",
+                not agent.static and f"{type(agent).__name__} is not static",
+            )
+
+        def make_inference(*arguments: Any) -> Inference:
+            if devices.acting.type == "cpu":
+                # torch's profiler would see nothing of it, and its random numbers are its own.
+                no_replay = _first(
+                    no_layers,
+                    config.write_profiler_trace and "--write_profiler_trace",
+                    config.deterministic and "--deterministic",
+                )
+                return KernelInference(*arguments, step=step, kernels=kernels, no_replay=no_replay)
+            if no_graphs or devices.stream_of_acting is None:
+                return _with_reason(Inference(*arguments), no_graphs)
+            return GraphedInference(*arguments, env_spaces=env_spaces)
+
+        def make_updater(*arguments: Any) -> Updater:
+            if devices.learning.type == "cpu":
+                return KernelUpdater(*arguments, step=step, kernels=kernels, no_replay=no_weights)
+            # `static` promises nothing of these.
+            is_users = not has_stock_loop or overrides(agent, "loss") or overrides(agent, "reward")
+            is_auto = config.cuda_graphs == "auto"
+            reason = _first(no_graphs, is_auto and is_users and "your code runs in each update")
+            if reason or devices.learning.type != "cuda":
+                return _with_reason(Updater(*arguments), reason)
+            updater = GraphedUpdater(*arguments, devices=devices)
+            undo.callback(updater.forget_graphs)
+            return updater
+
+        yield make_inference, make_updater
+
+
+def _first(*reasons: Any) -> str | None:
+    return next(filter(None, reasons), None)
+
+
+def _with_reason(part: Any, reason: str | None) -> Any:
+    part.path += f" (no CUDA graph: {reason or 'its device has none'})"
+    return part
+
+
+@contextlib.contextmanager
+def _compiled(agent: Agent) -> Iterator[None]:
+    from torch._functorch import config as autograd_config
+
+    # Otherwise the backward pass is compiled later, outside the lock.
+    with autograd_config.patch(force_non_lazy_backward_lowering=True), wrapped(agent, _compile):
+        yield
+
+
+def _compile(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    with _compiler_lock:
+        return _compiled_caller()(forward, arguments, options)
+
+
+@functools.cache
+def _compiled_caller() -> Callable[..., Any]:
+    return torch.compile(lambda forward, arguments, options: forward(*arguments, **options))

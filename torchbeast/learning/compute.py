@@ -12,46 +12,14 @@ import numpy as np
 import torch
 from torch.autograd import profiler
 
-from torchbeast import _core
-
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_BYTES = 2**30
-# Past this, torch's threads make up for the cost of its calls.
-_MAX_KERNEL_ELEMENTS = 2**19
-
-# Without them, the kernels' matrix products are slower than torch's.
-HAS_WIDE_VECTORS = _core.WIDEST_INSTRUCTION_SET != _core.InstructionSet.PORTABLE
-
-
 _NO_SPAN = contextlib.nullcontext()
 
 
-# A whole run's would not fit in memory.
-ROLLOUTS = 50
-
-
-def suits_kernels(tensor: torch.Tensor) -> bool:
-    """Whether the kernels of src/cc/kernels should take `tensor`."""
-    return is_plain_cpu_float(tensor) and tensor.numel() <= _MAX_KERNEL_ELEMENTS
-
-
-def is_plain_cpu_float(tensor: torch.Tensor) -> bool:
-    return is_plain_cpu(tensor, torch.float32)
-
-
-def is_plain_cpu(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
-    """And no tracer is at work, which could not follow our shortcuts."""
-    return (
-        not torch.compiler.is_compiling()
-        and not torch._C._is_tracing()
-        and not torch._C._are_functorch_transforms_active()
-        and not torch._C._len_torch_dispatch_stack()
-        and torch.autograd.forward_ad._current_level < 0
-        and type(tensor) is torch.Tensor
-        and tensor.is_cpu
-        and tensor.dtype is dtype
-    )
+# A whole run's trace would not fit in memory.
+_TRACED_ROLLOUTS = 50
 
 
 def weights_of(modules: list[torch.nn.Module]) -> list[torch.Tensor]:
@@ -128,6 +96,8 @@ def sleep_until_done(device: torch.device) -> None:
 
 
 class Trace:
+    """--write_profiler_trace: torch's profile of a run's first rollouts."""
+
     def __init__(self, suffix: str, say: Callable[[str], None]) -> None:
         self._name = time.strftime(f"chrome-%Y%m%d-%H%M%S{suffix}.trace.gz")
         self._say, self._rollouts = say, 0
@@ -138,7 +108,7 @@ class Trace:
 
     def note_rollout(self) -> None:
         self._rollouts += 1
-        if self._rollouts > ROLLOUTS:
+        if self._rollouts > _TRACED_ROLLOUTS:
             self.close()
 
     def close(self) -> None:

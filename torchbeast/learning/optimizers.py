@@ -164,6 +164,8 @@ class TfRMSprop(RMSprop):
 class Muon(Undecorated):
     """Steps each of `matrices` along its orthogonalised momentum, and all else as Adam does.
 
+    That is Muon (Jordan et al. 2024), with the step size of Liu et al. 2025 (arXiv:2502.16982).
+    torch's own needs a second optimiser for the rest, and bfloat16, which most CPUs emulate.
     While `found_inf` is a tensor, a step changes nothing if that is 1, and never reads it.
     """
 

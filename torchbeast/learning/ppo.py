@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _MEMORY = 0.9
 # In units of the normalised return. Advantages far below it are the value's errors, as on a solved
 # task. Dividing by their size would have the policy follow them at full speed, and this holds it.
-_KL_COST = 0.02
+KL_COST = 0.02
 # A log-probability that only a mask gives.
 _RULED_OUT = -1e6
 
@@ -52,7 +52,7 @@ def ppo_loss(output: "Output", rollout: "Rollout", config: Config, reward: Tenso
         reward: [T, B], the result of each action.
     """
     log_prob = log_prob_of(output, rollout)
-    start, size, share_left = rollout.anchor or (rollout.log_prob, None, 1.0)
+    start, size, _ = rollout.anchor or (rollout.log_prob, None, None)
     target, advantage, weight = errors_of(start, output, rollout, config, reward)
     if size is None:
         size = _root_mean_square(_sums_of(advantage, rollout.valid))
@@ -62,16 +62,22 @@ def ppo_loss(output: "Output", rollout: "Rollout", config: Config, reward: Tenso
     if config.normalize_returns:
         capped = log_ratio.clamp(max=MAX_LOG_RATIO)
         divergence = (capped.expm1() - capped).where(rollout.valid, 0.0)
-        pg_loss = pg_loss + _KL_COST * (divergence / size).sum()
+        pg_loss = pg_loss + KL_COST * (divergence / size).sum()
     # With the same divisor as the policy's, so that layers which they share keep their balance.
     loss, terms = with_other_terms(
         pg_loss, log_ratio, target, output, rollout, config, value_weight=1 / size
     )
-    if config.barrier_cost and (choices := categorical_parts(output.policy)):
-        barrier = sum(log_barrier(log_probs[:-1], rollout.valid) for log_probs in choices)
-        terms["barrier_loss"] = config.barrier_cost * (barrier * share_left * rollout.valid).sum()
-        loss = loss + terms["barrier_loss"]
-    return loss, terms
+    barrier = barrier_terms(output, rollout, config)
+    return sum(barrier.values(), loss), terms | barrier
+
+
+def barrier_terms(output: "Output", rollout: "Rollout", config: Config) -> dict[str, Tensor]:
+    """The weighted `log_barrier` under its name, or nothing if the policy has no choices."""
+    if not (config.barrier_cost and (choices := categorical_parts(output.policy))):
+        return {}
+    barrier = sum(log_barrier(log_probs[:-1], rollout.valid) for log_probs in choices)
+    share_left = rollout.anchor.share_left if rollout.anchor else 1.0
+    return {"barrier_loss": config.barrier_cost * (barrier * share_left * rollout.valid).sum()}
 
 
 def categorical_parts(policy: object) -> list[Tensor]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from torchbeast.envs.members import MAX_ENVS_PER_GROUP
 from torchbeast.envs.spaces import (
     AnySpace,
     Array,
@@ -23,7 +24,6 @@ VERSION = 1
 MAX_REPLY_BYTES = 2**30
 MAX_REQUEST_BYTES = 2**28
 MAX_FAULT_BYTES = 2**16
-MAX_ENVS_PER_GROUP = 2**16
 MAX_GROUPS_PER_SERVER = 1024
 MAX_INFO_KEYS = 256
 

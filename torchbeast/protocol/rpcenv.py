@@ -22,7 +22,7 @@ GOODBYE_SECONDS = 1.0
 
 # Stubs would claim these names for the whole process, and users have stubs of their own.
 _FILES = descriptor_pb2.FileDescriptorSet.FromString(
-    resources.files("torchbeast.envs").joinpath("rpcenv_pb2.bin").read_bytes()
+    resources.files("torchbeast.protocol").joinpath("rpcenv_pb2.bin").read_bytes()
 )
 _MESSAGES = message_factory.GetMessages(list(_FILES.file), descriptor_pool.DescriptorPool())
 Action: Any = _MESSAGES["rpcenv.Action"]

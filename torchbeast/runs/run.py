@@ -173,11 +173,11 @@ class Run:
                 self._record.add_histogram(name, self.metrics.steps, array)
 
     def save_now(self) -> None:
-        """All learners call it, unless the strategy is replicated."""
+        """All learners call it, unless the reducer is replicated."""
         if self.config.disable_checkpoint:
             raise UsageError("This run has disable_checkpoint, so it cannot save.")
-        if self._learners.size == 1 or not self._updater.strategy.is_replicated:
-            self._updater.strategy.sync()
+        if self._learners.size == 1 or not self._updater.reducer.is_replicated:
+            self._updater.reducer.sync()
             if self._decision.is_anyone_leaving:
                 return  # All will save as they leave.
             self._write_row(self._learners)
@@ -196,9 +196,9 @@ class Run:
 
     def keep_up(self) -> bool:
         """Writes the row and the checkpoint that are due. Returns whether the run goes on."""
-        decision, strategy = self._decision, self._updater.strategy
+        decision, reducer = self._decision, self._updater.reducer
         if self._owes_sync or self._may_stop_alone():
-            strategy.skip_step()
+            reducer.skip_step()
             self._owes_sync = False
         if self._is_evaluation_due():
             self._evaluate()
@@ -211,7 +211,7 @@ class Run:
             if self._has_lost_too_many(is_last=False):
                 return False
         # Steps that were skipped may be the start of a divergence.
-        is_unsure = self._skips_in_a_row and strategy.is_replicated
+        is_unsure = self._skips_in_a_row and reducer.is_replicated
         if decision.is_save_due and self.metrics.rollouts and not is_unsure:
             try:
                 self._save()
@@ -241,7 +241,7 @@ class Run:
             raise
         finally:
             try:
-                if self._record and not is_whole and self._updater.strategy.is_replicated:
+                if self._record and not is_whole and self._updater.reducer.is_replicated:
                     self._write_row_now(None)
                     is_saved, has_diverged = self._save_last(has_diverged)
             finally:
@@ -300,7 +300,7 @@ class Run:
         if self.keep_up():
             self._share_statistics()
         while not self._decision.are_all_leaving:
-            self._updater.strategy.sync()
+            self._updater.reducer.sync()
 
     def _write_row_now(self, learners: Group | None) -> None:
         time.sleep(max(0.0, ROW_SECONDS - self.metrics.seconds_since_row))
@@ -364,7 +364,7 @@ class Run:
         return False, True
 
     def _checkpoint(self) -> dict[str, Any]:
-        """Every rank must call it, unless the strategy is replicated."""
+        """Every rank must call it, unless the reducer is replicated."""
         return self._updater.state_dict() | {
             "flags": self.settings.at_start.model_dump(mode="json"),
             "set_by_loop": self.settings.changed,

@@ -328,12 +328,14 @@ class ComputeSettings(Settings):
     """Use the CPU even if there is a GPU."""
     precision: Literal["float32", "bfloat16"] = "float32"
     """bfloat16 runs all but the heads of the network in it. Weights stay float32."""
+    fast: Literal["auto", "off"] = "auto"
+    """off runs plain eager torch only: no kernel of ours, no replay and no CUDA graph."""
     compile: bool = False
     """Run the agent's forward through torch.compile, in acting and in learning."""
     acting_device: str | None = None
     """A device for acting alone, such as cuda:1 or cpu. By default, the learner's."""
     cuda_graphs: Literal["auto", "on", "off"] = "auto"
-    """Replay acting and updates as CUDA graphs. auto leaves out your own agent and your loop."""
+    """Replay acting and updates as CUDA graphs. auto takes a static agent, but not your loop."""
     torch_threads: Annotated[Count, Field(le=1024)] | None = None
     """Threads for each torch operation. By default, half the cores that no server uses."""
 

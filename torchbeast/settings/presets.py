@@ -253,6 +253,8 @@ def _check_together(config: Config) -> None:
             raise UsageError("--pipes_basename names the sockets of local servers. Drop it.")
     if config.wandb_project and not importlib.util.find_spec("wandb"):
         raise UsageError("--wandb_project needs the package wandb: pip install wandb")
+    if config.fast == "off" and (config.compile or config.cuda_graphs == "on"):
+        raise UsageError("--fast off runs eager torch. Drop it, or --compile and --cuda_graphs on.")
     if config.shard and config.sync_every > 1:
         raise UsageError("--shard syncs at every update. Drop it, or drop --sync_every.")
     if config.num_servers == 0 and config.transport == "grpc":

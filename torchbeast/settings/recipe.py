@@ -53,6 +53,7 @@ class Situation(NamedTuple):
     observation_space: AnySpace | None = None
     action_space: AnySpace | None = None
     own_methods: Collection[str] = ()  # Those of `METHODS` that a custom agent overrides.
+    has_stock_network: bool = False  # A custom agent has, if it extends ActorCritic.
 
 
 def recipe(given: Mapping[str, Any], situation: Situation) -> dict[str, Any]:
@@ -135,7 +136,7 @@ def _for_agent(given: Mapping[str, Any], situation: Situation) -> dict[str, Any]
     """A user's code was written for the env's own units, unless its actions are continuous."""
     is_continuous = situation.action_space is not None and has_box(situation.action_space)
     settings: dict[str, Any] = {}
-    if given.get("agent"):
+    if given.get("agent") and not situation.has_stock_network:
         # Its value may be poor, on raw observations or with few layers, so targets trust it less.
         settings |= {"network": "auto", "normalize_observations": is_continuous}
         settings["trace_lambda"] = 0.95

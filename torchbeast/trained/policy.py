@@ -12,8 +12,8 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from torchbeast.acting.probes import make_greedy
+from torchbeast.agents.actor_critic import build_agent
 from torchbeast.agents.agent import Agent
-from torchbeast.agents.building import build_agent
 from torchbeast.agents.data import Nest, Step
 from torchbeast.envs.spaces import AnySpace, Array, Leaf, choices_of, flatten_actions, flatten_space
 from torchbeast.envs.values import ActionFormat, InfoFormat, ObservationFormat

@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "kernels/native_policy.h"
 #include "kernels/sparse_conv.h"
 
 namespace torchbeast {
@@ -37,13 +38,22 @@ inline Floats aligned_floats(const Shape& shape) {
   return Floats(shape, static_cast<float*>(start), owner);
 }
 
-// Of `array` [rows, ...], which is contiguous, and float32, uint8 or bool.
+// Of `array` [rows, ...], which is contiguous, and float32, float64, uint8 or bool.
 inline Observations observations_of(const pybind11::array& array) {
   const bool are_bools = Array<bool>::check_(array);
   const bool are_bytes = are_bools || Array<uint8_t>::check_(array);
-  require((are_bytes || Floats::check_(array)) && array.ndim() > 0 && array.shape(0) > 0);
+  const bool are_doubles = Array<double>::check_(array);
+  require(are_bytes || are_doubles || Floats::check_(array));
+  require(array.ndim() > 0 && array.shape(0) > 0);
   const auto rows = static_cast<size_t>(array.shape(0));
-  return {array.data(), rows, static_cast<size_t>(array.size()) / rows, are_bytes, are_bools};
+  return {array.data(), rows,      static_cast<size_t>(array.size()) / rows,
+          are_bytes,    are_bools, are_doubles};
+}
+
+// Of `array`, which is contiguous, and int64 or float32.
+inline Actions actions_of(pybind11::array& array, size_t rows) {
+  require(Array<int64_t>::check_(array) || Floats::check_(array));
+  return {array.mutable_data(), static_cast<size_t>(array.nbytes()) / rows};
 }
 
 template <typename Work>

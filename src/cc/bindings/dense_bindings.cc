@@ -1,102 +1,172 @@
 #include <pybind11/stl.h>
 
-#include <memory>
+#include <array>
 #include <optional>
+#include <tuple>
 #include <utility>
 #include <vector>
 
 #include "bindings/arrays.h"
 #include "bindings/bindings.h"
 #include "kernels/dense.h"
-#include "kernels/stock_policy.h"
+#include "kernels/instruction_sets.h"
+#include "kernels/native_policy.h"
+#include "kernels/products.h"
 
 namespace py = pybind11;
 
 namespace torchbeast {
 namespace {
 
-Dense layer_of(const Floats& input, const Floats& weight) {
-  require(weight.ndim() == 2 && weight.size() > 0 && input.ndim() > 0);
-  require(input.shape(input.ndim() - 1) == weight.shape(1));
-  const auto outputs = static_cast<size_t>(weight.shape(0));
-  const auto inputs = static_cast<size_t>(weight.shape(1));
-  return {static_cast<size_t>(input.size()) / inputs, inputs, outputs, input.data(), weight.data()};
-}
+// The weight, the bias, the gain and the shift.
+using Parameters = std::array<std::optional<Floats>, 4>;
+// The source, the parameters, the layer norm's epsilon and the activation.
+using LayerArguments = std::tuple<size_t, Parameters, std::optional<float>, Activation>;
 
-template <typename Work>
-void run(const Dense& layer, const Work& work) {
-  run_kernel(layer.rows * layer.outputs, work);
-}
+// A network, and the shapes in which Python wants its gradients.
+struct ShapedNetwork {
+  DenseNetwork network;
+  std::vector<std::array<std::optional<Shape>, 4>> shapes;
+  size_t widest = 0;
+};
 
-template <bool IsNarrow>
-Floats forward(const Floats& input, const Floats& weight, const Floats& bias) {
-  const Dense layer = layer_of(input, weight);
-  require((IsNarrow ? layer.inputs : layer.outputs) % kDenseWidth == 0);
-  require(bias.size() == weight.shape(0));
-  const auto kernel = IsNarrow ? narrow_dense : dense_tanh;
-  Shape shape = shape_of(input);
-  shape.back() = weight.shape(0);
-  Floats result = aligned_floats(shape);
-  run(layer, [&, target = result.mutable_data()] { kernel(layer, bias.data(), target); });
-  return result;
-}
-
-py::tuple backward(const Floats& input, const Floats& weight, const Floats& result,
-                   const Floats& gradient, bool needs_input) {
-  const Dense layer = layer_of(input, weight);
-  require(layer.outputs % kDenseWidth == 0);
-  require(static_cast<size_t>(result.size()) == layer.rows * layer.outputs);
-  require(gradient.size() == result.size() && (!needs_input || layer.inputs % kDenseWidth == 0));
-  Floats of_input = aligned_floats(needs_input ? shape_of(input) : Shape{0});
-  Floats of_weight(shape_of(weight));
-  Floats of_bias(weight.shape(0));
-  const DenseGradients out{needs_input ? of_input.mutable_data() : nullptr,
-                           of_weight.mutable_data(), of_bias.mutable_data()};
-  run(layer, [&] { dense_tanh_gradients(layer, result.data(), gradient.data(), out); });
-  return py::make_tuple(of_input, of_weight, of_bias);
-}
-
-py::tuple narrow_backward(const Floats& input, const Floats& weight, const Floats& gradient) {
-  const Dense layer = layer_of(input, weight);
-  require(layer.inputs % kDenseWidth == 0);
-  require(static_cast<size_t>(gradient.size()) == layer.rows * layer.outputs);
-  Floats of_input = aligned_floats(shape_of(input));
-  Floats of_weight(shape_of(weight));
-  Floats of_bias(weight.shape(0));
-  const DenseGradients out{of_input.mutable_data(), of_weight.mutable_data(),
-                           of_bias.mutable_data()};
-  run(layer, [&] { narrow_dense_gradients(layer, gradient.data(), out); });
-  return py::make_tuple(of_input, of_weight, of_bias);
-}
-
-void load(StockPolicy& policy, const std::vector<std::pair<Floats, Floats>>& arrays,
-          Activation activation, std::optional<SparseConv> conv, int64_t version) {
-  std::vector<Weights> layers;
-  layers.reserve(arrays.size());
-  for (const auto& [weight, bias] : arrays) {
+ShapedNetwork make_network(size_t inputs, const std::vector<LayerArguments>& arguments) {
+  std::vector<DenseLayer> layers;
+  std::vector<std::array<std::optional<Shape>, 4>> shapes;
+  size_t widest = 0;
+  for (const auto& [source, parameters, epsilon, activation] : arguments) {
+    const std::optional<Floats>& weight = parameters.front();
+    require(!weight || weight->ndim() == 2);
+    const size_t outputs = weight ? static_cast<size_t>(weight->shape(0)) : inputs;
+    const size_t depth = weight ? static_cast<size_t>(weight->shape(1)) : inputs;
+    std::array<const float*, 4> data{};
+    shapes.emplace_back();
+    for (size_t at = 0; at < data.size(); ++at) {
+      if (const std::optional<Floats>& array = parameters.at(at)) {
+        require(at == 0 || static_cast<size_t>(array->size()) == outputs);
+        data.at(at) = array->data();
+        shapes.back().at(at) = shape_of(*array);
+      }
+    }
     layers.push_back(
-        {{weight.data(), weight.data() + weight.size()}, {bias.data(), bias.data() + bias.size()}});
+        {source, depth, outputs, {data[0], data[1], data[2], data[3]}, epsilon, activation});
+    widest = std::max(widest, outputs);
+  }
+  return {DenseNetwork(inputs, layers), std::move(shapes), widest};
+}
+
+size_t count_rows(const DenseNetwork& network, const Floats& input) {
+  require(input.ndim() > 0 && static_cast<size_t>(shape_of(input).back()) == network.inputs());
+  return static_cast<size_t>(input.size()) / network.inputs();
+}
+
+py::tuple apply(const ShapedNetwork& self, const Floats& input, bool keeps) {
+  const DenseNetwork& network = self.network;
+  const size_t rows = count_rows(network, input);
+  py::list results;
+  std::vector<float*> targets;
+  Shape shape = shape_of(input);
+  for (const size_t width : network.result_widths()) {
+    shape.back() = static_cast<py::ssize_t>(width);
+    Floats result = aligned_floats(shape);
+    targets.push_back(result.mutable_data());
+    results.append(result);
+  }
+  Floats kept = aligned_floats({static_cast<py::ssize_t>(network.kept_size(keeps ? rows : 1))});
+  run_kernel(rows * self.widest, [&, room = kept.mutable_data()] {
+    network.apply(input.data(), rows, targets, room, keeps);
+  });
+  return py::make_tuple(results, kept);
+}
+
+py::tuple gradients(const ShapedNetwork& self, const Floats& input, const Floats& kept,
+                    const std::vector<Floats>& of_results, bool needs_input) {
+  const DenseNetwork& network = self.network;
+  const size_t rows = count_rows(network, input);
+  require(static_cast<size_t>(kept.size()) == network.kept_size(rows));
+  require(of_results.size() == network.result_widths().size());
+  std::vector<const float*> given;
+  for (const Floats& gradient : of_results) {
+    require(static_cast<size_t>(gradient.size()) == rows * network.result_widths()[given.size()]);
+    given.push_back(gradient.data());
+  }
+  py::list found;
+  std::vector<DenseParameters<float>> targets;
+  for (const auto& shapes : self.shapes) {
+    std::array<float*, 4> data{};
+    for (size_t at = 0; at < data.size(); ++at) {
+      if (const std::optional<Shape>& shape = shapes.at(at)) {
+        Floats gradient(*shape);
+        data.at(at) = gradient.mutable_data();
+        found.append(gradient);
+      }
+    }
+    targets.push_back({data[0], data[1], data[2], data[3]});
+  }
+  Floats of_input = aligned_floats(needs_input ? shape_of(input) : Shape{0});
+  run_kernel(rows * self.widest, [&, target = needs_input ? of_input.mutable_data() : nullptr] {
+    network.gradients(input.data(), rows, kept.data(), given, target, targets);
+  });
+  return py::make_tuple(of_input, found);
+}
+
+template <typename T>
+std::vector<T> as_vector(const Array<T>& array) {
+  return {array.data(), array.data() + array.size()};
+}
+
+void load(NativePolicy& policy, const std::tuple<Array<double>, Array<double>, float>& scaling,
+          std::optional<SparseConv> conv, const ShapedNetwork& layers,
+          const std::optional<std::array<Floats, 3>>& gaussians, int64_t version) {
+  const auto& [mean, scale, limit] = scaling;
+  PolicyNetwork network{
+      {as_vector(mean), as_vector(scale), limit}, std::move(conv), layers.network, std::nullopt};
+  if (gaussians) {
+    const auto& [centre, radius, log_std] = *gaussians;
+    network.gaussians = {as_vector(centre), as_vector(radius), as_vector(log_std)};
   }
   const py::gil_scoped_release release;
-  auto owned = conv ? std::make_unique<const SparseConv>(std::move(*conv)) : nullptr;
-  policy.load({std::move(owned), std::move(layers), activation}, version);
+  policy.load(std::move(network), version);
+}
+
+void act(NativePolicy& policy, const py::array& observation, py::array action, Floats log_prob) {
+  const Observations seen = observations_of(observation);
+  require(static_cast<size_t>(log_prob.size()) == seen.rows);
+  policy.act(seen, actions_of(action, seen.rows), log_prob.mutable_data());
+}
+
+void use_instruction_set(InstructionSet chosen) {
+  if (chosen > widest_instruction_set()) {
+    throw py::value_error("this processor lacks that instruction set");
+  }
+  instruction_set_in_use = chosen;
 }
 
 }  // namespace
 
 void bind_dense(py::module_& module) {
-  py::class_<StockPolicy>(module, "StockPolicy")
-      .def(py::init<uint64_t>(), py::arg("seed"))
-      .def("load", &load, py::arg("layers"), py::arg("activation"), py::arg("conv"),
-           py::arg("version"))
-      .def_property_readonly("seconds_in_act", &StockPolicy::seconds_in_act);
+  py::enum_<InstructionSet>(module, "InstructionSet")
+      .value("PORTABLE", InstructionSet::kPortable)
+      .value("AVX2", InstructionSet::kAvx2)
+      .value("AVX512", InstructionSet::kAvx512);
+  module.attr("WIDEST_INSTRUCTION_SET") = widest_instruction_set();
+  module.def("use_instruction_set", &use_instruction_set, py::arg("chosen"));
   module.attr("DENSE_WIDTH") = kDenseWidth;
-  module.def("dense_tanh", &forward<false>, py::arg("input"), py::arg("weight"), py::arg("bias"));
-  module.def("narrow_dense", &forward<true>, py::arg("input"), py::arg("weight"), py::arg("bias"));
-  module.def("narrow_dense_gradients", &narrow_backward, py::arg("input"), py::arg("weight"),
-             py::arg("gradient"));
-  module.def("dense_tanh_gradients", &backward, py::arg("input"), py::arg("weight"),
-             py::arg("result"), py::arg("gradient"), py::arg("needs_input"));
+  py::class_<ShapedNetwork>(module, "DenseNetwork")
+      .def(py::init(&make_network), py::arg("inputs"), py::arg("layers"))
+      .def("apply", &apply, py::arg("input"), py::arg("keeps"))
+      .def("gradients", &gradients, py::arg("input"), py::arg("kept"), py::arg("of_results"),
+           py::arg("needs_input"));
+  // A result that was converted would be written to a copy.
+  py::class_<NativePolicy>(module, "NativePolicy")
+      .def(py::init<uint64_t>(), py::arg("seed"))
+      .def("load", &load, py::arg("scaling"), py::arg("conv"), py::arg("layers"),
+           py::arg("gaussians"), py::arg("version"))
+      .def("suspend", &NativePolicy::suspend)
+      .def("act", &act, py::arg("observation"), py::arg("action").noconvert(),
+           py::arg("log_prob").noconvert())
+      .def_property_readonly("is_current", &NativePolicy::is_current)
+      .def_property_readonly("seconds_in_act", &NativePolicy::seconds_in_act);
 }
 
 }  // namespace torchbeast

@@ -4,7 +4,7 @@ PYBIND11_MODULE(_core, module) {
   module.doc() = "The actor pool, its links, and kernels. Private to torchbeast.";
   torchbeast::bind_conv(module);
   torchbeast::bind_dense(module);
-  torchbeast::bind_kernels(module);
+  torchbeast::bind_losses(module);
   torchbeast::bind_links(module);
   torchbeast::bind_pool(module);
 }

@@ -14,7 +14,7 @@
 
 #include "bindings/arrays.h"
 #include "bindings/bindings.h"
-#include "kernels/stock_policy.h"
+#include "kernels/native_policy.h"
 #include "pool/actor_pool.h"
 #include "pool/rollout_store.h"
 
@@ -58,23 +58,27 @@ class BorrowingPool : private Loan, public ActorPool {
                   lockstep) {}
 };
 
-// The arrays are the pool's own. Returns true once it is closed, or false at a NaN.
-bool answer_with(BorrowingPool& pool, StockPolicy& policy, const py::array& observation,
-                 Array<int64_t> action, Floats log_prob) {
+enum class Stop : uint8_t { kClosed, kSuspended, kNotFinite };
+
+// Answers batches until one of those. The arrays are the pool's own.
+Stop answer_with(BorrowingPool& pool, NativePolicy& policy, const py::array& observation,
+                 py::array action, Floats log_prob) {
   const Observations seen = observations_of(observation);
-  require(observation.shape(0) == action.size() && log_prob.size() == action.size());
-  int64_t* actions = action.mutable_data();
+  require(static_cast<size_t>(log_prob.size()) == seen.rows);
+  const Actions actions = actions_of(action, seen.rows);
   float* log_probs = log_prob.mutable_data();
   const py::gil_scoped_release release;
-  while (const auto rows = pool.next_batch(std::numeric_limits<double>::infinity())) {
+  while (policy.is_current()) {
+    const auto rows = pool.next_batch(std::numeric_limits<double>::infinity());
+    if (!rows) return Stop::kClosed;
     require(*rows <= seen.rows);
     const int64_t version = policy.act(seen.part(0, *rows), actions, log_probs);
     if (!std::all_of(log_probs, log_probs + *rows, [](float x) { return std::isfinite(x); })) {
-      return false;
+      return Stop::kNotFinite;
     }
     pool.answer(version);
   }
-  return true;
+  return Stop::kSuspended;
 }
 
 std::vector<double> episode_returns(const RolloutSummary& summary) {
@@ -176,6 +180,10 @@ void add_group(BorrowingPool& pool, int64_t id, std::shared_ptr<Link> link,
 }  // namespace
 
 void bind_pool(py::module_& module) {
+  py::enum_<Stop>(module, "Stop")
+      .value("CLOSED", Stop::kClosed)
+      .value("SUSPENDED", Stop::kSuspended)
+      .value("NOT_FINITE", Stop::kNotFinite);
   bind_notice(module);
   bind_summary(module);
   bind_store(module);

@@ -1,19 +1,39 @@
 #include "kernels/activations.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 
 #include "kernels/instruction_sets.h"
-#include "kernels/kernels.h"
 
 namespace torchbeast {
 namespace {
 
 constexpr float kEpsilon = 1e-5F;  // torch's.
 
-// The mean of `term(at)` for each `at` below `width`.
+// For |x| < 80, in arithmetic that a compiler can vectorise: 2^n times a Taylor series.
+[[gnu::always_inline]] inline float small_exp(float x) {
+  constexpr float kLog2E = 1.44269504F;
+  constexpr float kLn2 = 0.69314718F;
+  // Adding 1.5 * 2^23 rounds to a whole number, and leaves it in the lowest bits.
+  constexpr float kRounder = 12582912.0F;
+  const float shifted = (x * kLog2E) + kRounder;
+  const float rest = x - ((shifted - kRounder) * kLn2);
+  // Not a loop, which might be left rolled, and then the caller's would not be vectorised.
+  const float tail = (((rest * (1.0F / 720)) + (1.0F / 120)) * rest) + (1.0F / 24);
+  const float middle = (((tail * rest) + (1.0F / 6)) * rest) + 0.5F;
+  const float series = (((middle * rest) + 1) * rest) + 1;
+  uint32_t bits = 0;
+  std::memcpy(&bits, &shifted, sizeof(bits));
+  bits = (bits + 127) << 23U;
+  float power = 0;
+  std::memcpy(&power, &bits, sizeof(power));
+  return series * power;
+}
+
+// The sum of `term(at)` for each `at` below `width`.
 template <typename Lanes, typename Term>
-[[gnu::always_inline]] inline float mean_of(size_t width, const Term& term) {
+[[gnu::always_inline]] inline float sum_over(size_t width, const Term& term) {
   typename Lanes::Vector sum{};
   for (size_t start = 0; start < width; start += Lanes::kCount) {
     std::array<float, Lanes::kCount> terms{};
@@ -22,7 +42,12 @@ template <typename Lanes, typename Term>
     std::memcpy(&part, terms.data(), sizeof(part));
     sum += part;
   }
-  return sum_of(sum) / static_cast<float>(width);
+  return sum_of(sum);
+}
+
+template <typename Lanes, typename Term>
+[[gnu::always_inline]] inline float mean_of(size_t width, const Term& term) {
+  return sum_over<Lanes>(width, term) / static_cast<float>(width);
 }
 
 // Returns the factor by which it has scaled them.
@@ -46,13 +71,31 @@ template <typename Lanes>
 void activate(Activation activation, float* values, size_t rows, size_t width) {
   if (activation == Activation::kNone) return;
   if (activation == Activation::kTanh) {
-    tanh_of(values, values, rows * width);
+    vectorized([=](auto /*lanes*/) {
+      for (size_t at = 0; at < rows * width; ++at) {
+        const float doubled = std::min(std::max(2 * values[at], -30.0F), 30.0F);
+        values[at] = 1 - (2 / (small_exp(doubled) + 1));
+      }
+    });
     return;
   }
   vectorized([=](auto lanes) {
     for (float* row = values; row < values + (rows * width); row += width) {
       if (activation == Activation::kNormalizedRelu) normalize<decltype(lanes)>(row, width);
       relu(row, width);
+    }
+  });
+}
+
+void undo_activation(Activation activation, const float* result, float* gradient, size_t count) {
+  vectorized([=](auto /*lanes*/) {
+    if (activation == Activation::kTanh) {
+      for (size_t at = 0; at < count; ++at) gradient[at] *= 1 - (result[at] * result[at]);
+    } else if (activation == Activation::kRelu) {
+      for (size_t at = 0; at < count; ++at) {
+        const float slope = gradient[at];
+        gradient[at] = result[at] <= 0 ? 0 : slope;
+      }
     }
   });
 }
@@ -73,6 +116,49 @@ void undo_relu(bool is_normalized, float* values, const float* gradient, size_t 
     const float along = mean_of<Lanes>(width, [=](size_t at) { return passed(at) * values[at]; });
     for (size_t at = 0; at < width; ++at) {
       values[at] = (passed(at) - mean - (values[at] * along)) * factor;
+    }
+  });
+}
+
+void LayerNorm::apply(float* values, size_t rows, float* kept) const {
+  vectorized([=, norm = *this](auto lanes) {
+    using Lanes = decltype(lanes);
+    const auto count = static_cast<float>(norm.width);
+    for (size_t row = 0; row < rows; ++row) {
+      float* own = values + (row * norm.stride);
+      float* unit = kept + (row * norm.stride);
+      const float mean = sum_over<Lanes>(norm.stride, [=](size_t at) { return own[at]; }) / count;
+      for (size_t at = 0; at < norm.stride; ++at) unit[at] = (own[at] - mean) * norm.is_used[at];
+      const auto square = [=](size_t at) { return unit[at] * unit[at]; };
+      const float factor =
+          1 / std::sqrt((sum_over<Lanes>(norm.stride, square) / count) + norm.epsilon);
+      for (size_t at = 0; at < norm.stride; ++at) unit[at] *= factor;
+      for (size_t at = 0; at < norm.stride; ++at) {
+        own[at] = (unit[at] * norm.gain[at]) + norm.shift[at];
+      }
+      kept[(rows * norm.stride) + row] = factor;
+    }
+  });
+}
+
+void LayerNorm::undo(const float* kept, size_t rows, float* gradient, float* of_gain,
+                     float* of_shift) const {
+  vectorized([=, norm = *this](auto lanes) {
+    using Lanes = decltype(lanes);
+    const auto count = static_cast<float>(norm.width);
+    for (size_t row = 0; row < rows; ++row) {
+      float* own = gradient + (row * norm.stride);
+      const float* unit = kept + (row * norm.stride);
+      for (size_t at = 0; at < norm.stride; ++at) of_gain[at] += own[at] * unit[at];
+      for (size_t at = 0; at < norm.stride; ++at) of_shift[at] += own[at];
+      for (size_t at = 0; at < norm.stride; ++at) own[at] *= norm.gain[at];
+      const float mean = sum_over<Lanes>(norm.stride, [=](size_t at) { return own[at]; }) / count;
+      const float along =
+          sum_over<Lanes>(norm.stride, [=](size_t at) { return own[at] * unit[at]; }) / count;
+      const float factor = kept[(rows * norm.stride) + row];
+      for (size_t at = 0; at < norm.stride; ++at) {
+        own[at] = (own[at] - mean - (unit[at] * along)) * factor * norm.is_used[at];
+      }
     }
   });
 }

@@ -20,12 +20,13 @@ void copy_panel(const float* columns, size_t height, size_t stride, float* panel
 
 ConvDense::ConvDense(SparseConv conv, size_t outputs, const float* weight, const float* bias)
     : conv_(std::move(conv)),
-      by_input_(packed(weight, outputs, inputs())),
+      by_input_(inputs() * outputs),
       panels_(by_input_.size()),
       bias_(bias, bias + outputs) {
   if (outputs % kDenseWidth != 0 || inputs() % kDenseWidth != 0) {
     throw std::invalid_argument("the dense layer does not fit the kernel");
   }
+  transpose(weight, outputs, inputs(), inputs(), by_input_.data(), outputs);
   for (size_t start = 0; start < inputs(); start += kDenseWidth) {
     copy_panel(weight + start, outputs, inputs(), &panels_[start * outputs]);
   }
@@ -36,8 +37,9 @@ void ConvDense::apply(const Observations& images, float* result) const {
   for (size_t top = 0; top < images.rows; top += kBlock) {
     const size_t count = std::min(kBlock, images.rows - top);
     conv_.apply(images.part(top, count), maps.data());
-    packed_dense({count, inputs(), outputs(), maps.data(), by_input_.data()}, bias_.data(),
-                 Activation::kNone, result + (top * outputs()));
+    write_deep_product({count, inputs(), outputs(), maps.data(), inputs(), 1, by_input_.data(),
+                        result + (top * outputs())},
+                       bias_.data());
   }
 }
 

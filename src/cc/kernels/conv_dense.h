@@ -4,7 +4,6 @@
 
 #include <cstddef>
 
-#include "kernels/dense.h"
 #include "kernels/sparse_conv.h"
 #include "kernels/vectors.h"
 

@@ -1,46 +1,87 @@
-// A small dense layer and its activation, in one pass over rows that stay in the cache.
+// A tree of small dense layers. A block of rows passes through all of them while it is in the
+// cache.
 #pragma once
 
 #include <cstddef>
+#include <optional>
+#include <vector>
 
 #include "kernels/activations.h"
-#include "kernels/products.h"
 #include "kernels/vectors.h"
 
 namespace torchbeast {
 
-// Its outputs must be a multiple of kDenseWidth, and so must inputs that need a gradient.
-struct Dense {
-  size_t rows = 0;
+// One pointer for each kind of parameter, or of its gradient. Those that a layer lacks are null.
+template <typename Float>
+struct DenseParameters {
+  Float* weight = nullptr;  // [outputs, inputs]. With none, a layer takes the input as it is.
+  Float* bias = nullptr;    // [outputs], as are the layer norm's two.
+  Float* gain = nullptr;
+  Float* shift = nullptr;
+};
+
+// A product, an optional layer norm, and an activation.
+struct DenseLayer {
+  size_t source = 0;  // 0 is the network's input, and n the result of its nth layer.
   size_t inputs = 0;
   size_t outputs = 0;
-  const float* input = nullptr;   // [rows, inputs]
-  const float* weight = nullptr;  // [outputs, inputs]
+  DenseParameters<const float> parameters;
+  std::optional<float> epsilon;  // Of its layer norm, if it has one.
+  Activation activation = Activation::kNone;
 };
 
-// `result` is [rows, outputs].
-void dense_tanh(const Dense& layer, const float* bias, float* result);
+// Its results are those of the layers that no other takes, in order. Any threads may share one.
+class DenseNetwork {
+ public:
+  // Copies the parameters. Throws std::invalid_argument unless each layer fits its source.
+  DenseNetwork(size_t inputs, const std::vector<DenseLayer>& layers);
 
-// `weight` [outputs, inputs] in the order that packed_dense reads it.
-AlignedFloats packed(const float* weight, size_t outputs, size_t inputs);
+  size_t inputs() const { return nodes_.front().width; }
+  const std::vector<size_t>& result_widths() const { return result_widths_; }
+  // The floats that `apply` must keep of so many rows for `gradients`.
+  size_t kept_size(size_t rows) const;
 
-// For a layer whose weight is packed.
-void packed_dense(const Dense& layer, const float* bias, Activation activation, float* result);
+  // Maps `input` [rows, inputs] to `results`. Unless it `keeps`, `kept` needs only kept_size(1).
+  void apply(const float* input, size_t rows, const std::vector<float*>& results, float* kept,
+             bool keeps) const;
 
-// With no tanh, for a head: any number of outputs, but inputs in multiples of kDenseWidth.
-void narrow_dense(const Dense& layer, const float* bias, float* result);
+  // From those of the results. `of_input` may be null.
+  void gradients(const float* input, size_t rows, const float* kept,
+                 const std::vector<const float*>& of_results, float* of_input,
+                 const std::vector<DenseParameters<float>>& of_layers) const;
 
-struct DenseGradients {
-  float* input = nullptr;  // May stay null.
-  float* weight = nullptr;
-  float* bias = nullptr;
+ private:
+  // The input, or a layer.
+  struct Node {
+    size_t source = 0;
+    size_t width = 0;
+    size_t stride = 0;  // Zeros fill each row up to here.
+    size_t start = 0;   // Of its rows, within a block of `kept`.
+    std::optional<size_t> result;
+    bool is_head = false;  // Too narrow for a product's tiles, so it takes dot products.
+    std::optional<float> epsilon;
+    Activation activation = Activation::kNone;
+    AlignedFloats by_output;  // [width, the source's stride]
+    AlignedFloats by_input;   // [the source's width, stride]
+    AlignedFloats bias, is_used, gain, shift;
+
+    LayerNorm norm() const {
+      return {width, stride, is_used.data(), gain.data(), shift.data(), epsilon.value_or(0)};
+    }
+  };
+  struct Rows;
+  struct Sums;
+
+  void add_layer(const DenseLayer& layer, bool is_result);
+  Rows source_of(const Node& node, const float* input, const float* block) const;
+  void forward(const Node& node, Rows source, size_t count, float* block) const;
+  void backward(const Node& node, Rows source, size_t count, const float* block, Sums& own,
+                Sums* of_source) const;
+  void write(const Node& node, const Sums& sums, const DenseParameters<float>& out) const;
+
+  std::vector<Node> nodes_;
+  std::vector<size_t> result_widths_;
+  size_t block_size_ = 0;
 };
-
-// From the `result` of dense_tanh and the `gradient` of that.
-void dense_tanh_gradients(const Dense& layer, const float* result, const float* gradient,
-                          const DenseGradients& out);
-
-// From the `gradient` of narrow_dense's result. `out.input` may not be null.
-void narrow_dense_gradients(const Dense& layer, const float* gradient, const DenseGradients& out);
 
 }  // namespace torchbeast

@@ -80,13 +80,24 @@ void add_product(const Product& in) { multiply(in, {in.sum, in.sum_stride}); }
 
 void write_product(const Product& in, const float* first_row) { multiply(in, {first_row, 0}); }
 
+void write_deep_product(const Product& in, const float* first_row) {
+  for (size_t first = 0; first < in.depth; first += kBlock) {
+    Product part = in;
+    part.depth = std::min(kBlock, in.depth - first);
+    part.left += first;
+    part.right += first * in.width;
+    multiply(part, first == 0 ? Initial{first_row, 0} : Initial{in.sum, in.sum_stride});
+  }
+}
+
 // In strips, because the rows of a wide matrix would evict each other from the cache.
-void transpose(const float* matrix, size_t height, size_t width, float* result) {
+void transpose(const float* matrix, size_t height, size_t width, size_t stride, float* result,
+               size_t result_stride) {
   constexpr size_t kStripRows = 8;
   for (size_t top = 0; top < height; top += kStripRows) {
     for (size_t column = 0; column < width; ++column) {
       for (size_t row = top; row < std::min(top + kStripRows, height); ++row) {
-        result[(column * height) + row] = matrix[(row * width) + column];
+        result[(column * result_stride) + row] = matrix[(row * stride) + column];
       }
     }
   }

@@ -26,6 +26,11 @@ void add_product(const Product& in);
 // As if each row of the sum had been `first_row` [width] before, or zero if that is null.
 void write_product(const Product& in, const float* first_row = nullptr);
 
-void transpose(const float* matrix, size_t height, size_t width, float* result);
+// As `write_product`, for any depth and a `left` whose rows are contiguous.
+void write_deep_product(const Product& in, const float* first_row);
+
+// Each row of `matrix` and of `result` starts so many floats after the one before.
+void transpose(const float* matrix, size_t height, size_t width, size_t stride, float* result,
+               size_t result_stride);
 
 }  // namespace torchbeast

@@ -12,17 +12,20 @@
 
 namespace torchbeast {
 
-// [rows, size], of floats or of unsigned bytes.
+// [rows, size], of floats, doubles or unsigned bytes. A convolution takes no doubles.
 struct Observations {
   const void* data = nullptr;
   size_t rows = 0;
   size_t size = 0;
   bool are_bytes = false;
   bool are_bools = false;  // Then any byte but 0 is 1.
+  bool are_doubles = false;
 
   Observations part(size_t top, size_t count) const {
-    const size_t row_bytes = size * (are_bytes ? 1 : sizeof(float));
-    return {static_cast<const char*>(data) + (top * row_bytes), count, size, are_bytes, are_bools};
+    const size_t float_bytes = are_doubles ? sizeof(double) : sizeof(float);
+    const size_t row_bytes = size * (are_bytes ? 1 : float_bytes);
+    const char* start = static_cast<const char*>(data) + (top * row_bytes);
+    return {start, count, size, are_bytes, are_bools, are_doubles};
   }
 };
 

@@ -1,8 +1,7 @@
-"""Makes any agent faster for as long as its run lasts. Its `state_dict` stays the same."""
+"""--precision bfloat16: runs all but the heads of any agent in it. The weights stay float32."""
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -13,40 +12,23 @@ from torch import Tensor, nn
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.data import Nest, Output, Step
 from torchbeast.agents.policy_head import PolicyHead
-from torchbeast.learning.sparse_conv import skipping_zeros
-from torchbeast.learning.wide_layers import is_onednn_faster, on_onednn
-from torchbeast.settings.config import Config
 
 Forward = Callable[..., tuple[Output, Nest]]
 
-# While it compiles, torch patches what every thread uses.
-_compiler_lock = threading.RLock()
-
 
 @contextlib.contextmanager
-def tuned(agent: Agent, config: Config, heads: Collection[nn.Module] = ()) -> Iterator[None]:
-    """`heads` stay in float32, as do those that their kind shows to be one."""
+def in_bfloat16(agent: Agent, heads: Collection[nn.Module] = ()) -> Iterator[None]:
+    """`heads` stay in float32, as do the layers whose kind shows them to be one."""
     with contextlib.ExitStack() as undo:
-        if config.precision == "bfloat16":
-            undo.enter_context(_wrapped(agent, _in_bfloat16))
-            for layer in (it for it in agent.modules() if it in heads or _is_head(it)):
-                undo.enter_context(_wrapped(layer, _in_float32))
-        else:
-            undo.enter_context(skipping_zeros(agent))
-            if is_onednn_faster():
-                undo.enter_context(on_onednn(agent))
-        if config.compile:
-            from torch._functorch import config as autograd_config
-
-            # Otherwise the backward pass is compiled later, outside the lock.
-            undo.enter_context(autograd_config.patch(force_non_lazy_backward_lowering=True))
-            undo.enter_context(_wrapped(agent, _compiled))
+        undo.enter_context(wrapped(agent, _in_bfloat16))
+        for layer in (it for it in agent.modules() if it in heads or _is_head(it)):
+            undo.enter_context(wrapped(layer, _in_float32))
         yield
 
 
 @contextlib.contextmanager
-def _wrapped(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """As a partial, so that a deep copy of `module` calls its own `forward`."""
+def wrapped(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Inside the block, `module(...)` is `wrapper(its forward, ...)`, in a deep copy too."""
     earlier = vars(module).get("forward")
     module.forward = functools.partial(wrapper, module.forward)
     try:
@@ -83,13 +65,3 @@ def _widen(leaf: Any) -> Any:
     # Autocast may run cuDNN's recurrent layers in float16.
     is_narrow = isinstance(leaf, Tensor) and leaf.dtype in (torch.bfloat16, torch.float16)
     return leaf.float() if is_narrow else leaf
-
-
-def _compiled(forward: Forward, *arguments: Any, **options: Any) -> tuple[Output, Nest]:
-    with _compiler_lock:
-        return _compiled_caller()(forward, arguments, options)
-
-
-@functools.cache
-def _compiled_caller() -> Forward:
-    return torch.compile(lambda forward, arguments, options: forward(*arguments, **options))

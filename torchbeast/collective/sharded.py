@@ -1,8 +1,8 @@
 """FSDP2: gradients and optimiser state are divided within a host, and replicated across hosts."""
 
 import contextlib
-import math
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import optree
@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torchbeast.collective.buckets import Buckets
 from torchbeast.collective.channel import Channel
 from torchbeast.collective.group import ranks_by_name
-from torchbeast.collective.strategies.strategy import ComputeLoss, Outcome, Strategy, Tally
+from torchbeast.collective.reducers import ComputeLoss, Reducer, Summed, Tally
 from torchbeast.errors import UsageError
 
 
@@ -35,7 +35,7 @@ def _leave_weights_in_place() -> None:
     """cuDNN would move them into one buffer, while FSDP2 went on gathering into the old ones."""
 
 
-class Sharded(Strategy):
+class Sharded(Reducer):
     """Between steps `module` holds whole, ordinary tensors, gathered for the next step."""
 
     is_replicated = False
@@ -43,13 +43,16 @@ class Sharded(Strategy):
     def __init__(
         self,
         module: nn.Module,
-        make_optimizer: Callable[[], torch.optim.Optimizer],
+        choose_parameters: Callable[[], list[Tensor]],
         tally: Tally,
         channel: Channel,
         hosts: Sequence[str],
         in_bfloat16: bool,
     ) -> None:
-        """`hosts` names the host of each rank. `module` must be equal on all ranks."""
+        """`hosts` names the host of each rank. `module` must be equal on all ranks.
+
+        `choose_parameters` is called while the module's parameters are this rank's shards.
+        """
         _check_shardable(module)
         self._channel = channel
         device = next(module.parameters()).device
@@ -68,7 +71,7 @@ class Sharded(Strategy):
             mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.bfloat16 if in_bfloat16 else None),
             ignored_params={p for p in module.parameters() if not p.requires_grad},
         )
-        super().__init__(make_optimizer(), tally)
+        super().__init__(choose_parameters(), tally)
         self._shards = [p for p in module.parameters() if p.requires_grad]
         self._gather_first_time(module)
         self._wholes = [p for p in module.parameters() if p.requires_grad]
@@ -76,71 +79,36 @@ class Sharded(Strategy):
         square = torch.zeros((), dtype=torch.float64, device=channel.device)
         self._buckets = Buckets(channel, [square], num_integers, 2**30, in_bfloat16=False)
 
-    def step(self, compute_loss: ComputeLoss, max_norm: float) -> Outcome:
-        if any(p.requires_grad and not isinstance(p, DTensor) for p in self._parameters):
+    def forward(self, compute_loss: ComputeLoss) -> tuple[Tensor, tuple[Tensor, Any]]:
+        if any(p.requires_grad and not isinstance(p, DTensor) for p in self.parameters):
             raise UsageError(
                 "--shard needs make_optimizer to read the parameters when it is called, and "
                 "frozen parameters to stay frozen."
             )
         for shard in self._shards:
             shard.grad = None
-        loss, extra, is_used = self._backward(compute_loss)
-        gradients = [_local(p.grad) for p in self._parameters if p.grad is not None]
-        users = self._settle(torch.nn.utils.get_total_norm(gradients).double() ** 2, is_used)
-        grad_norm = math.sqrt(self._buckets.views[0].item() / self._num_replicas)
-        for shard, count in zip(self._shards, users, strict=True):
-            if not count:
-                shard.grad = None
-        if math.isfinite(grad_norm):
-            torch._foreach_mul_(gradients, min(1.0, max_norm / (grad_norm + 1e-6)))
-            self.optimizer.step()
-        with self._channel.failures():
-            self._root.unshard()
-        return Outcome(loss, extra, grad_norm)
-
-    def sync(self) -> None:
-        self._settle(torch.zeros(()), [False] * len(self._wholes))
-
-    def optimizer_state(self) -> dict[str, Any]:
-        def gather(leaf: Any) -> Any:
-            return leaf.full_tensor().cpu() if isinstance(leaf, DTensor) else leaf
-
-        with self._channel.failures():
-            return optree.tree_map(gather, self.optimizer.state_dict())
-
-    def load_optimizer_state(self, state: Mapping[int, Any]) -> None:
-        def divide(leaf: Any, like: Tensor) -> Any:
-            if isinstance(like, DTensor) and isinstance(leaf, Tensor) and leaf.shape == like.shape:
-                mesh, placements = like.device_mesh, like.placements
-                return distribute_tensor(leaf, mesh, placements, src_data_rank=None)
-            return leaf
-
-        super().load_optimizer_state(
-            {
-                index: {name: divide(leaf, self._parameters[index]) for name, leaf in own.items()}
-                for index, own in state.items()
-            }
-        )
-
-    def _backward(self, compute_loss: ComputeLoss) -> tuple[Tensor, Any, list[bool]]:
         results: list[tuple[Tensor, Any]] = []
-        is_used = [False] * len(self._wholes)
 
         def compute() -> Tensor:
             results.append(compute_loss())
             # FSDP2 averages, and gloo refuses its other divide factors.
             scaled = results[0][0] * self._channel.size
+            self._has_loss = scaled.requires_grad
             # Even a constant must lead backward to a parameter, or this rank would send nothing.
-            return scaled if scaled.requires_grad else scaled + self._wholes[0][:0].sum()
+            return scaled if self._has_loss else scaled + self._wholes[0][:0].sum()
 
-        scaled_loss = self._root(compute)
+        return self._root(compute), results[0]
+
+    @contextlib.contextmanager
+    def during_backward(self) -> Iterator[None]:
+        self._is_used = [False] * len(self._wholes)
         hooks = []
         for position, whole in enumerate(self._wholes):
             # FSDP2 sends the gradients that are there, so all ranks must have them all.
             whole.grad = torch.zeros_like(whole)
-            hooks.append(whole.register_hook(lambda _, at=position: is_used.__setitem__(at, True)))
+            hooks.append(whole.register_hook(functools.partial(self._note_use, position)))
         try:
-            scaled_loss.backward()
+            yield
         except RuntimeError as error:
             # gloo's errors have no type of their own, but they name its source files.
             is_backends = isinstance(error, DistError) or "gloo" in str(error)
@@ -148,8 +116,37 @@ class Sharded(Strategy):
                 raise
         for hook in hooks:
             hook.remove()
-        loss, extra = results[0]
-        return loss, extra, [used and loss.requires_grad for used in is_used]
+
+    def allreduce(self) -> Summed:
+        gradients = [_local(p.grad) for p in self.parameters if p.grad is not None]
+        users = self._settle(torch.nn.utils.get_total_norm(gradients).double() ** 2, self._is_used)
+        for shard, count in zip(self._shards, users, strict=True):
+            if not count:
+                shard.grad = None
+        return gradients, (self._buckets.views[0].cpu() / self._num_replicas).sqrt()
+
+    def after_step(self) -> None:
+        with self._channel.failures():
+            self._root.unshard()
+
+    def sync(self) -> None:
+        self._settle(torch.zeros(()), [False] * len(self._wholes))
+
+    def gather(self, nest: Any) -> Any:
+        def whole(leaf: Any) -> Any:
+            return leaf.full_tensor().cpu() if isinstance(leaf, DTensor) else leaf
+
+        with self._channel.failures():
+            return optree.tree_map(whole, nest)
+
+    def divide(self, value: Any, parameter: Tensor | None) -> Any:
+        if isinstance(parameter, DTensor) and getattr(value, "shape", None) == parameter.shape:
+            mesh, placements = parameter.device_mesh, parameter.placements
+            return distribute_tensor(value, mesh, placements, src_data_rank=None)
+        return value
+
+    def _note_use(self, position: int, gradient: Tensor) -> None:
+        self._is_used[position] = self._has_loss
 
     def _settle(self, square: Tensor, is_used: list[bool]) -> list[int]:
         counts = self._tally.local()

@@ -1,0 +1,93 @@
+"""Answers one batch of the pool with the acting copy of the agent."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import optree
+import torch
+from torch import Tensor
+
+from torchbeast import _core
+from torchbeast.acting.acting_copy import ActingCopy
+from torchbeast.acting.devices import Devices
+from torchbeast.agents.data import Nest, Step
+from torchbeast.errors import Diverged, UsageError
+
+
+class Batch(NamedTuple):
+    """The buffers that the pool fills and reads. A batch takes their first envs."""
+
+    steps: Step  # [1, N, ...]
+    state: Nest  # [N, ...]
+    answers: tuple[Nest, Tensor, Nest]  # The action, its log-probability and extras, [1, N, ...].
+    next_state: Nest  # [N, ...]
+
+
+class Inference:
+    """Calls the agent's `act`. The actor calls all but `serve` under the copy's lock."""
+
+    path = "eager torch"  # How it computes, for the run's first line.
+    follows_new_layers = True
+    seconds_served = 0.0
+
+    def __init__(self, copy: ActingCopy, batch: Batch, devices: Devices) -> None:
+        self._copy, self._batch, self._devices = copy, batch, devices
+        # Slicing the buffers would cost as much as a small network does.
+        self._views = functools.lru_cache(maxsize=256)(functools.partial(_views_of, batch))
+
+    def follow(self, version: int) -> None:
+        """Hears that the copy has new weights, and maybe new layers."""
+        self._devices.note_new_weights()
+
+    def serve(self, pool: _core.ActorPool) -> bool:
+        """Answers batches for as long as it needs no Python. Returns False once the pool closes."""
+        return True
+
+    def answer(self, count: int) -> None:
+        """Writes the answers to the first `count` envs of the batch."""
+        inputs, structure, outputs = self._views(count)
+        _copy_result(self.act(*self._devices.for_acting(inputs)), structure, outputs)
+
+    def act(self, step: Step, state: Nest) -> Nest:
+        """As `Agent.act`."""
+        return self._copy.agent.act(step, state)
+
+
+def non_finite_policy() -> Diverged:
+    return Diverged(
+        "The agent's policy is NaN or infinite. Look for the cause in its forward, "
+        "or lower --learning_rate."
+    )
+
+
+@contextlib.contextmanager
+def as_acting() -> Iterator[None]:
+    """Turns gradients off, and says of an error that it came from acting."""
+    try:
+        with torch.inference_mode():
+            yield
+    except Exception as error:
+        error.add_note("This was raised while acting, by the agent's act or forward.")
+        raise
+
+
+def _copy_result(result: Nest, structure: optree.PyTreeSpec, outputs: list[Tensor]) -> None:
+    leaves = structure.flatten_up_to(result)
+    for index, (leaf, output) in enumerate(zip(leaves, outputs, strict=True)):
+        # copy_ would broadcast some wrong shapes in silence.
+        if leaf.shape != output.shape:
+            raise UsageError(
+                f"The agent's act must return ((action, log_prob, extras), state), but its leaf "
+                f"{structure.paths()[index]} is {list(leaf.shape)}, not {list(output.shape)}."
+            )
+        output.copy_(leaf, non_blocking=leaf.is_cuda)
+
+
+def _views_of(batch: Batch, count: int) -> tuple[Nest, optree.PyTreeSpec, list[Tensor]]:
+    """For the first `count` envs: `act`'s arguments, and the structure and leaves of its result."""
+    steps, answers = optree.tree_map(lambda x: x[:, :count], (batch.steps, batch.answers))
+    state, next_state = optree.tree_map(lambda x: x[:count], (batch.state, batch.next_state))
+    outputs, structure = optree.tree_flatten((answers, next_state))
+    return (steps, state), structure, outputs

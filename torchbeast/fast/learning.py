@@ -1,0 +1,159 @@
+"""Learning on the CPU. A static agent's stock loss and its gradient need no autograd."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from torchbeast import _core
+from torchbeast.agents.agent import LOSSES, Agent, overrides
+from torchbeast.agents.data import Output, Rollout, Step
+from torchbeast.agents.distributions import Categorical
+from torchbeast.fast import guards, losses, replay
+from torchbeast.fast.kernels import (
+    MOST_DENSE_WEIGHTS,
+    Floats,
+    is_sparse_enough,
+    with_known_gradients,
+)
+from torchbeast.fast.recording import NotRecordable, Recording, Weight
+from torchbeast.learning.update import Updater
+from torchbeast.settings.config import Config
+
+# From the gradients of the logits and the value to that of each weight.
+_Backward = Callable[[Floats, Floats], Sequence[Floats]]
+
+_RECORDED_ROWS = 3
+
+
+class KernelUpdater(Updater):
+    """Replays a static agent's stock loss. For any other, a kernel takes the output of Python."""
+
+    def __init__(
+        self, *arguments: Any, step: Step, kernels: Sequence[str], no_replay: str | None
+    ) -> None:
+        """`step` [1, 1, ...] is like those to come. `kernels` are in the agent's layers already."""
+        super().__init__(*arguments)
+        self._like, self._no_replay = step, no_replay
+        self._replay = replay.Replay(self.agent, step, _RECORDED_ROWS, _ReplayedLoss)
+        has_own_loss = overrides(self.agent, "loss")
+        # Logits may be a view of a parameter, which sharding could not free once NumPy saw it.
+        self._fuses = not (self._config.shard or has_own_loss) and losses.passes_check(self._config)
+        self.path = "replayed on kernels"
+        if not (self._fuses and self._current()):
+            reason = no_replay or ("it has its own loss" if has_own_loss else self._replay.refusal)
+            self.path = replay.describe([*kernels, *["the loss"] * self._fuses], reason)
+
+    def loss(self, rollout: Rollout) -> losses.Loss:
+        agent = self.agent
+        if not self._fuses or overrides(agent, "loss"):
+            return agent.loss(rollout)
+        config, reward = agent.config, agent.reward(rollout)
+        replayed = self._replayed_for(rollout)
+        if replayed and losses.takes(rollout, config, reward) and losses.has_choices(rollout):
+            return replayed.loss(rollout, config, reward)
+        return losses.stock_loss(super().output(rollout), rollout, config, reward)
+
+    def output(self, rollout: Rollout) -> Output:
+        if not (replayed := self._replayed_for(rollout)):
+            return super().output(rollout)
+        logits, value, _ = replayed.forward(rollout.steps.observation, keeps=False)
+        return Output(Categorical(torch.from_numpy(logits)), torch.from_numpy(value))
+
+    def _current(self) -> "_ReplayedLoss | None":
+        return None if self._no_replay else self._replay.current()
+
+    def _replayed_for(self, rollout: Rollout) -> "_ReplayedLoss | None":
+        """None too if a user's loop has changed the kind of its steps, or added a mask to them."""
+        if not (self._fuses and (replayed := self._current())):
+            return None
+        steps, like = rollout.steps, self._like.observation
+        is_like = (
+            guards.is_plain(steps.observation, dtype=like.dtype)
+            and steps.observation.shape == (*steps.first.shape, *like.shape[2:])
+            and not steps.observation.requires_grad
+            and steps.info.keys() == self._like.info.keys()
+        )
+        return replayed if is_like and replayed.gains_on(steps.observation) else None
+
+
+class _ReplayedLoss:
+    def __init__(self, recording: Recording) -> None:
+        if recording.gaussians is not None:
+            raise NotRecordable("its policy is not categorical")
+        self._input, self._num_choices = recording.input, recording.policy.width
+        lineages = [*recording.policy.lineage(), *recording.value.lineage()]
+        self._conv, dense = replay.split_off_conv(lineages)
+        layers = [self._conv, *dense] if self._conv else dense
+        self._weights: list[Weight] = [it for layer in layers for it in layer.dense.parameters]
+        self._first = first = dense[0]
+        self._num_products = sum(layer.width * layer.source.width for layer in dense)
+        if any(it.width * it.source.width > MOST_DENSE_WEIGHTS for it in dense[bool(self._conv) :]):
+            raise NotRecordable("a layer of it is too large to gain")
+        self._layers = replay.for_kernel(dense)
+        if self._conv:
+            # Its kernel also takes the first product, so that the maps never leave the cache.
+            sizes = first.width, self._conv.width
+            is_shared = all(layer.source is not self._conv for layer in dense[1:])
+            if not (is_shared and first.dense.bias) or any(n % _core.DENSE_WIDTH for n in sizes):
+                raise NotRecordable("no kernel takes the layer after its convolution")
+            self._layers = replay.for_kernel(dense, without_first_product=True)
+
+    def gains_on(self, observation: Tensor) -> bool:
+        """Whether a replay is likely to be faster than torch, for `observation` [T, B, ...]."""
+        rows = observation.shape[0] * observation.shape[1]
+        if not (rows and guards.suits_one_thread(rows * self._num_products)):
+            return False
+        return not self._conv or is_sparse_enough(observation.numpy()[0])
+
+    def forward(self, observation: Tensor, keeps: bool) -> tuple[Floats, Floats, _Backward]:
+        """The logits [T, B, A], the value [T, B], and, if it `keeps`, their way back."""
+        shape, (size, divisor, norm) = observation.shape[:2], self._input
+        rows: NDArray[Any] = (observation if norm is None else norm(observation)).numpy()
+        rows = np.ascontiguousarray(rows).reshape(-1, size)
+        if self._conv:
+            weight, bias = (it.numpy(force=True) for it in self._first.dense[:2])
+            torso = _core.ConvDense(replay.conv_kernel(self._conv), weight, bias)
+            x = torso.apply(rows)
+        else:
+            x = rows.astype(np.float32, copy=False)
+            x = x if divisor == 1 else x / np.float32(divisor)
+        network = _core.DenseNetwork(x.shape[-1], self._layers())
+        (logits, value), kept = network.apply(x, keeps)
+
+        def backward(*of_results: Floats) -> Sequence[Floats]:
+            of_x, found = network.gradients(x, kept, of_results, bool(self._conv))
+            return [*torso.gradients(rows, of_x), *found] if self._conv else found
+
+        return logits.reshape(*shape, -1), value.reshape(shape), backward
+
+    def loss(self, rollout: Rollout, config: Config, reward: Tensor) -> losses.Loss:
+        """The stock loss, with its gradient worked out here. `reward` is [T, B]."""
+        logits, value, backward = self.forward(rollout.steps.observation, keeps=True)
+        terms, *of_results = losses.of_logits(logits, value, rollout, config, reward)
+        totals: dict[Tensor, Floats] = {}
+        for (whole, positions), gradient in zip(self._weights, backward(*of_results), strict=True):
+            if positions is not None:
+                part, gradient = gradient, np.zeros(whole.shape, np.float32)
+                gradient.put(positions, part)
+            totals[whole] = totals[whole] + gradient if whole in totals else gradient
+        return with_known_gradients(sum(terms.values()), [*totals], [*totals.values()]), terms
+
+    def passes_check(self, agent: Agent, step: Step) -> bool:
+        config = agent.config
+
+        def trial(is_replayed: bool, random: np.random.Generator) -> list[Tensor]:
+            steps = replay.random_step(random, step, _RECORDED_ROWS + 1, bool(self._conv))
+            rollout = losses.random_rollout(random, steps, self._num_choices)
+            if is_replayed:
+                loss, _ = self.loss(rollout, config, rollout.log_prob)
+            else:
+                output, _ = agent(steps, agent.initial_state(steps.first.shape[1]))
+                loss, _ = LOSSES[config.loss](output, rollout, config, rollout.log_prob)
+            return guards.with_gradients(loss, agent.parameters())
+
+        return guards.agrees(*(functools.partial(trial, it) for it in (True, False)))

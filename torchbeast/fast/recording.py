@@ -1,0 +1,422 @@
+"""Records what a static agent's `forward` computes, as layers that the kernels know.
+
+Each tensor that comes from the observation is followed by a tensor of positions: which row and
+which output of which layer each element is. An operation that only moves elements is done to those
+positions too, so no particular way of writing a reshape or a slice has to be recognised.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import optree
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.distributions import Distribution
+from torch.overrides import TorchFunctionMode
+
+from torchbeast import _core
+from torchbeast._core import Activation
+from torchbeast.agents.agent import Agent, normalized_forward, promiser_of
+from torchbeast.agents.data import Output, Step
+from torchbeast.agents.normalization import RunningNorm
+from torchbeast.agents.policy_head import PolicyHead
+from torchbeast.fast import guards
+from torchbeast.fast.kernels import ConvShape, Dense
+from torchbeast.fast.losses import given_logits
+
+_DTYPES = torch.float32, torch.float64, torch.uint8, torch.bool
+_ABOUT_SHAPE = {"get", "dim", "ndimension", "size", "numel", "len", "is_contiguous"}
+_KEEP_ORDER = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous"}
+_MOVE = {"permute", "movedim", "transpose", "getitem", "narrow", "select", "split", "chunk"}
+_ACTIVATIONS = {"tanh": Activation.TANH, "relu": Activation.RELU}
+_CONV_EPSILON = 1e-5  # The only one of the convolution's kernel.
+
+
+class NotRecordable(Exception):
+    """Its text says why, for the run's first line."""
+
+
+class Weight(NamedTuple):
+    """A parameter or a buffer, or some of its elements in another order."""
+
+    whole: Tensor
+    positions: NDArray[np.int64] | None = None
+
+    def numpy(self, force: bool) -> NDArray[np.float32]:
+        """The present values, as `Tensor.numpy` gives them."""
+        array = self.whole.numpy(force=force)
+        return array if self.positions is None else array.take(self.positions)
+
+    def part(self, index: Any) -> "Weight":
+        """As if it were indexed."""
+        every = np.arange(self.whole.numel()).reshape(self.whole.shape)
+        return Weight(self.whole, (every if self.positions is None else self.positions)[index])
+
+
+class Input(NamedTuple):
+    """The observation as floats: divided by a number, or standardised."""
+
+    width: int
+    divisor: float = 1.0
+    norm: RunningNorm | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Layer:
+    """A dense layer, or a convolution whose outputs have their channels last."""
+
+    source: "Layer | Input"
+    width: int
+    dense: Dense  # Its parameters are `Weight`s.
+    conv: ConvShape | None = None
+
+    def lineage(self) -> list["Layer"]:
+        """From the first layer to this one."""
+        return [*(self.source.lineage() if isinstance(self.source, Layer) else ()), self]
+
+    def changed(self, **fields: Any) -> "Layer":
+        """A new layer, since others may still take this one's result as it is."""
+        return dataclasses.replace(self, dense=self.dense._replace(**fields))
+
+
+class Recording(NamedTuple):
+    """The last layers of an agent. No other layer takes their results."""
+
+    shape: tuple[int, ...]  # Of one observation.
+    input: Input
+    policy: Layer
+    value: Layer
+    gaussians: PolicyHead | None  # With none, the policy's layer gives logits.
+
+
+def record(agent: Agent, step: Step) -> Recording:
+    """Runs `forward` on `step` [T, B, ...] once. Raises NotRecordable."""
+    if not guards.HAS_WIDE_VECTORS:
+        raise NotRecordable("this processor has no AVX2")
+    if not (isinstance(step.observation, Tensor) and step.observation.dtype in _DTYPES):
+        raise NotRecordable("its observation is not one Box of floats or bytes")
+    if optree.tree_leaves(state := agent.initial_state(step.first.shape[1])):
+        raise NotRecordable("it has a state")
+    recorder = _Recorder(agent, step)
+    with recorder.watching_modules(), _without_validation(), recorder:
+        output, _ = agent(step, state)
+    return recorder.finish(output)
+
+
+class _Traced(NamedTuple):
+    tensor: Tensor  # Kept, so that no other takes its id.
+    source: Layer | Input
+    positions: Tensor  # Of each element: its row times the source's width, plus its output.
+    # After a softmax's first steps, which only a categorical policy may take further.
+    is_total: bool = False
+    is_shifted: bool = False
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, agent: Agent, step: Step) -> None:
+        super().__init__()
+        self._agent, self._observation, self._shape = agent, step.observation, step.first.shape
+        self._rows = step.first.numel()
+        self._weights = {id(it) for it in (*agent.parameters(), *agent.buffers())}
+        self._traced: dict[int, _Traced] = {}
+        self._gaussians: list[tuple[Any, PolicyHead, Layer]] = []
+        self._is_paused = False
+        self._note(step.observation, Input(step.observation.numel() // self._rows))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        run = functools.partial(func, *args, **(kwargs := kwargs or {}))
+        name = func.__name__.strip("_")
+        if self._is_paused or name in _ABOUT_SHAPE:
+            return run()
+        unknown = NotRecordable(f"no kernel does its {name}")
+        follow = getattr(self, f"_follow_{name}", None)
+        if not (follow or name in _KEEP_ORDER or name in _MOVE or name in _ACTIVATIONS) or not args:
+            raise unknown
+        x = self._traced_of(args[0])
+        is_in_place = func.__name__ == f"{name}_" or kwargs.get("inplace")
+        if "out" in kwargs or (is_in_place and name not in _ACTIVATIONS):
+            raise unknown
+        result = run()
+        try:
+            if follow:
+                follow(result, x, *args[1:], **kwargs)
+            elif name in _ACTIVATIONS:
+                self._activate(result, x, _ACTIVATIONS[name])
+            elif name in _KEEP_ORDER and result.dtype is x.tensor.dtype:
+                self._note(result, x.source, x.positions.reshape(result.shape))
+            else:
+                _require(not any(map(torch.is_tensor, optree.tree_leaves((args[1:], kwargs)))))
+                moved = optree.tree_leaves(func(x.positions, *args[1:], **kwargs))
+                for part, positions in zip(optree.tree_leaves(result), moved, strict=True):
+                    _require(name in _MOVE)
+                    self._note(part, x.source, positions)
+        except (TypeError, _Unknown):
+            raise NotRecordable(f"no kernel does its {name} in that form") from None
+        return result
+
+    @contextlib.contextmanager
+    def watching_modules(self) -> Iterator[None]:
+        """Refuses a call that a user has changed, and takes two kinds of module as a whole."""
+        with contextlib.ExitStack() as hooks:
+            for name, module in self._agent.named_modules():
+                refusal = _change_to(module, name or "the agent", self._agent)
+                enter = functools.partial(self._enter, refusal)
+                hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+                if _is_taken_whole(module):
+                    leave = module.register_forward_hook(self._leave, with_kwargs=True)
+                    hooks.enter_context(leave)
+            if nn.modules.module._has_any_global_hook():
+                raise NotRecordable("every module has a hook")
+            yield
+
+    def finish(self, output: Output) -> Recording:
+        if optree.tree_leaves(output.extras):
+            raise NotRecordable("it has extras")
+        head, policy = next(
+            ((head, layer) for made, head, layer in self._gaussians if made is output.policy),
+            (None, None),
+        )
+        try:
+            if policy is None:
+                if (logits := given_logits(output.policy)) is None:
+                    raise NotRecordable("no kernel samples its policy")
+                _require(logits.shape[:-1] == self._shape)
+                policy = self._as_result(self._traced_of(logits, may_be_shifted=True))
+            _require(output.value.shape == self._shape)
+            value = self._as_result(self._traced_of(output.value))
+            source = policy.lineage()[0].source
+            _require(isinstance(source, Input) and source == value.lineage()[0].source)
+        except _Unknown:
+            raise NotRecordable("its policy and value are not dense layers on one input") from None
+        assert isinstance(source, Input)
+        return Recording(self._observation.shape[2:], source, policy, value, head)
+
+    def _enter(self, refusal: str | None, module: nn.Module, inputs: Any) -> None:
+        if refusal:
+            raise NotRecordable(refusal)
+        self._is_paused = _is_taken_whole(module)
+
+    def _leave(self, module: Any, inputs: Any, options: Any, result: Any) -> None:
+        try:
+            (tensor, *others), is_head = (
+                optree.tree_leaves((inputs, options)),
+                type(module) is PolicyHead,
+            )
+            x = self._traced_of(tensor)
+            if is_head:
+                _require(not others and module._structure.is_leaf() and module.log_std is not None)
+                _require(tensor.shape[:-1] == self._shape)
+                self._gaussians.append((result, module, self._dense(x, module.weight, module.bias)))
+            else:
+                _require(tensor is self._observation and result.shape == tensor.shape)
+                _require(module.mean.dim() <= tensor.dim() - 2)
+                self._note(result, Input(x.source.width, norm=module))
+        except _Unknown:
+            raise NotRecordable(f"no kernel does its {type(module).__name__}") from None
+        self._is_paused = False
+
+    def _follow_float(self, result: Tensor, x: _Traced, *_: Any, **__: Any) -> None:
+        _require(guards.is_on_cpu(result))
+        self._note(result, x.source, x.positions)
+
+    _follow_to = _follow_float
+
+    def _follow_div(self, result: Tensor, x: _Traced, divisor: Any) -> None:
+        source = x.source
+        _require(isinstance(divisor, int | float) and divisor > 0 and result.is_floating_point())
+        if not isinstance(source, Input) or source.norm is not None:
+            raise _Unknown
+        self._note(result, source._replace(divisor=source.divisor * divisor), x.positions)
+
+    _follow_truediv = _follow_div
+
+    def _follow_mul(self, result: Tensor, x: _Traced, factor: Any) -> None:
+        _require(isinstance(factor, int | float) and factor > 0)
+        self._follow_div(result, x, 1 / factor)
+
+    def _follow_linear(self, result: Tensor, x: _Traced, weight: Tensor, bias: Any = None) -> None:
+        self._note(result, self._dense(x, weight, bias))
+
+    def _follow_conv2d(
+        self,
+        result: Tensor,
+        x: _Traced,
+        weight: Tensor,
+        bias: Any = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> None:
+        filters, _, side, other_side = weight.shape
+        pads = set(np.ravel(padding).tolist())
+        _require(isinstance(x.source, Input) and x.source.norm is None and bias is not None)
+        _require({*np.ravel(stride), *np.ravel(dilation), groups} == {1} and side == other_side)
+        _require(len(pads) == 1 and pads <= set(range(side)) and filters % _core.LANES == 0)
+        _require(x.tensor.dim() == 4 and len(x.tensor) == self._rows)
+        _require(self._observation.dtype is not torch.float64)
+        is_last = not self._is_in_order(x)
+        _require(not is_last or self._is_in_order(x._replace(positions=x.positions.movedim(1, -1))))
+        height, width = x.tensor.shape[2:]
+        shape = ConvShape(pads.pop(), height, width, is_last)
+        dense = Dense(self._weight_of(weight), self._weight_of(bias))
+        positions = _positions_like(result.movedim(1, -1)).movedim(-1, 1)
+        self._note(result, Layer(x.source, result[0].numel(), dense, shape), positions)
+
+    def _follow_layer_norm(
+        self,
+        result: Tensor,
+        x: _Traced,
+        normalized_shape: Sequence[int],
+        weight: Any = None,
+        bias: Any = None,
+        eps: float = 1e-5,
+    ) -> None:
+        layer = self._open_layer(x)
+        order = self._order_of(x, math.prod(normalized_shape))
+        gain, shift = (self._weight_of(it) for it in (weight, bias))
+        _require(layer.dense.epsilon is None)
+        _require(not (gain or shift) or (order is None and not layer.conv))
+        self._note(result, layer.changed(gain=gain, shift=shift, epsilon=eps), x.positions)
+
+    def _follow_logsumexp(self, result: Tensor, x: _Traced, dim: Any, keepdim: bool) -> None:
+        _require(dim == -1 and keepdim)
+        self._traced[id(result)] = x._replace(tensor=result, is_total=True)
+
+    def _follow_sub(self, result: Tensor, x: _Traced, other: Any) -> None:
+        total = self._traced.get(id(other))
+        _require(total and total.is_total and total.positions is x.positions)
+        _require(total and total.source is x.source)
+        self._traced[id(result)] = x._replace(tensor=result, is_shifted=True)
+
+    def _activate(self, result: Tensor, x: _Traced, activation: Activation) -> None:
+        layer = self._open_layer(x)
+        if result is x.tensor:  # In place, so its views are no longer what they were.
+            self._traced = {
+                key: it._replace(is_total=True) if it.source is layer else it
+                for key, it in self._traced.items()
+            }
+        self._note(result, layer.changed(activation=activation), x.positions)
+
+    def _dense(self, x: _Traced, weight: Tensor, bias: Tensor | None) -> Layer:
+        if isinstance(source := x.source, Layer) and source.conv:
+            _, _, _, _, epsilon, activation = source.dense
+            is_relu = activation is Activation.RELU and epsilon in (None, _CONV_EPSILON)
+            _require(is_relu or (activation is Activation.NONE and epsilon is None))
+        _require(weight.dim() == 2 and (bias is None or bias.shape == weight.shape[:1]))
+        matrix, order = self._weight_of(weight), self._order_of(x, x.tensor.shape[-1])
+        assert matrix
+        if order is not None:
+            matrix = matrix.part((slice(None), order.argsort()))
+        return Layer(source, len(weight), Dense(matrix, self._weight_of(bias)))
+
+    def _as_result(self, x: _Traced) -> Layer:
+        """A layer of its own, with just the outputs that `x` has."""
+        layer, outputs = x.source, self._outputs_of(x)
+        if not isinstance(layer, Layer) or layer.conv:
+            raise _Unknown
+        if outputs.tolist() == list(range(layer.width)):
+            return layer.changed()
+        weight, bias, _, _, epsilon, _ = layer.dense
+        _require(epsilon is None and len(set(outputs)) == len(outputs))
+        layer = layer.changed(weight=weight.part(outputs), bias=bias and bias.part(outputs))
+        return dataclasses.replace(layer, width=len(outputs))
+
+    def _outputs_of(self, x: _Traced) -> NDArray[np.int64]:
+        """Those of its source that `x` has in each row. The rows must be in their first order."""
+        _require(x.positions.numel() and x.positions.numel() % self._rows == 0)
+        positions = x.positions.numpy().reshape(self._rows, -1)
+        outputs = positions - x.source.width * np.arange(self._rows)[:, None]
+        _require(
+            (outputs == outputs[0]).all() and 0 <= outputs.min() <= outputs.max() < x.source.width
+        )
+        return outputs[0]
+
+    def _order_of(self, x: _Traced, width: int) -> NDArray[np.int64] | None:
+        """For rows of `width` that have each output once. None is the source's own order."""
+        outputs, every = self._outputs_of(x), np.arange(width)
+        _require(width == x.source.width and np.array_equal(np.sort(outputs), every))
+        return None if (outputs == every).all() else outputs
+
+    def _is_in_order(self, x: _Traced) -> bool:
+        return self._order_of(x, x.source.width) is None
+
+    def _open_layer(self, x: _Traced) -> Layer:
+        if not isinstance(x.source, Layer) or x.source.dense.activation is not Activation.NONE:
+            raise _Unknown
+        return x.source
+
+    def _weight_of(self, tensor: Tensor | None) -> Weight | None:
+        if tensor is None:
+            return None
+        if id(tensor) not in self._weights or not guards.is_on_cpu(tensor):
+            raise NotRecordable("a weight of it is no float32 parameter")
+        return Weight(tensor)
+
+    def _traced_of(self, tensor: Any, may_be_shifted: bool = False) -> _Traced:
+        x = self._traced.get(id(tensor))
+        if x is None or x.is_total or (x.is_shifted and not may_be_shifted):
+            raise NotRecordable("it computes with more than its layers and the observation")
+        return x
+
+    def _note(self, tensor: Tensor, source: Layer | Input, positions: Tensor | None = None) -> None:
+        positions = _positions_like(tensor) if positions is None else positions
+        self._traced[id(tensor)] = _Traced(tensor, source, positions)
+
+
+class _Unknown(Exception):
+    """An operation has arguments that no kernel takes."""
+
+
+def _require(holds: Any) -> None:
+    if not holds:
+        raise _Unknown
+
+
+def _positions_like(tensor: Tensor) -> Tensor:
+    return torch.arange(tensor.numel(), device="cpu").view(tensor.shape)
+
+
+def _is_taken_whole(module: nn.Module) -> bool:
+    is_head = type(module) is PolicyHead and not module._is_discrete
+    return is_head or (isinstance(module, RunningNorm) and guards.is_from_library(type(module)))
+
+
+def _change_to(module: nn.Module, name: str, agent: Agent) -> str | None:
+    """What a user has done to `module` that the agent's promise does not cover, if anything."""
+    kind = type(module)
+    if guards.has_hooks(module):
+        return f"{name} has a hook"
+    is_our_promise = guards.is_from_library(promiser_of(type(agent)))
+    if is_our_promise and module is not agent and not guards.is_from_library(kind):
+        return f"{name} is a {kind.__name__}, and {type(agent).__name__} does not itself set static"
+    own = {
+        key for key, it in vars(module).items() if getattr(it, "func", 0) is not normalized_forward
+    }
+    for base in filter(guards.is_from_library, kind.__mro__):
+        own.update(
+            key
+            for key in ("forward", "act")
+            if key in vars(base) and not guards.is_from_library(vars(base)[key])
+        )
+    replaced = [
+        key for key in own - {"loss", "reward", "observe"} if callable(getattr(kind, key, None))
+    ]
+    return f"the {min(replaced)} of {name} was replaced" if replaced else None
+
+
+@contextlib.contextmanager
+def _without_validation() -> Iterator[None]:
+    """torch's distributions look for NaN among their arguments, which a replay does too."""
+    earlier = Distribution._validate_args
+    Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(earlier)

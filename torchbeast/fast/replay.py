@@ -1,0 +1,145 @@
+"""Keeps the recording of a static agent true, and lays it out for the kernels."""
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
+import optree
+import torch
+from torch import nn
+
+from torchbeast import _core
+from torchbeast._core import Activation
+from torchbeast.agents.agent import Agent
+from torchbeast.agents.data import Step
+from torchbeast.agents.distributions import Categorical
+from torchbeast.fast.guards import random_values
+from torchbeast.fast.kernels import sparse_conv
+from torchbeast.fast.recording import Input, Layer, NotRecordable, Recording, record
+
+# Up to here a layer's weights stay in a core's second cache.
+MOST_WEIGHTS = 2**18
+# Odd, so that no size of a layer is taken for it.
+_RECORDED_COLUMNS = 7
+
+
+class Checked(Protocol):
+    def passes_check(self, agent: Agent, step: Step) -> bool:
+        """Whether it agrees with eager torch, on other rows than those that were recorded."""
+
+
+T = TypeVar("T", bound=Checked)
+
+
+class Replay(Generic[T]):
+    """What `build` makes of an agent's recording. A user's change to the agent records it again."""
+
+    def __init__(
+        self, agent: Agent, step: Step, num_rows: int, build: Callable[[Recording], T]
+    ) -> None:
+        """`step` [1, 1, ...] is like those to come, and `num_rows` is their T."""
+        self.agent, self._step, self._num_rows, self._build = agent, step, num_rows, build
+        self.refusal = f"{type(agent).__name__} is not static"
+        self._built: T | None = None
+        self._modules: list[nn.Module] = []
+        self._parts: list[Any] = []
+        self._checked_layers: list[Any] = []
+
+    def current(self) -> T | None:
+        """None if there can be no replay. `refusal` then says why."""
+        if not self.agent.static:
+            return None
+        parts = self._list_parts()
+        if len(parts) != len(self._parts) or not all(map(operator.is_, parts, self._parts)):
+            try:
+                self._built = self._record()
+            except NotRecordable as error:
+                self._built, self.refusal = None, str(error)
+            self._modules = list(self.agent.modules())
+            self._parts = self._list_parts()
+        return self._built
+
+    def _record(self) -> T:
+        step = repeated(self._step, self._num_rows, _RECORDED_COLUMNS)
+        with torch.no_grad():
+            recording = record(self.agent, step)
+        built = self._build(recording)
+        # A loop may change some attribute at every update, and a check takes milliseconds.
+        layers = [*recording.policy.lineage(), *recording.value.lineage()]
+        outline = [(it.width, it.conv, it.dense.epsilon, it.dense.activation) for it in layers]
+        if outline != self._checked_layers:
+            if not built.passes_check(self.agent, self._step):
+                raise NotRecordable("its replay does not agree with torch")
+            self._checked_layers = outline
+        return built
+
+    def _list_parts(self) -> list[Any]:
+        """All objects that `forward` may depend on, other than the values in tensors."""
+        classes = type(self.agent).__mro__
+        tables = [vars(it) for it in (*classes[: classes.index(nn.Module)], Categorical)]
+        tables.append(nn.modules.module._global_forward_hooks)
+        tables.append(nn.modules.module._global_forward_pre_hooks)
+        tables.append(nn.modules.module._global_backward_hooks)
+        for it in self._modules:
+            tables += vars(it), it._modules, it._parameters, it._buffers
+            tables += it._forward_hooks, it._forward_pre_hooks
+            tables += it._backward_hooks, it._backward_pre_hooks
+        methods = [type(module).forward for module in self._modules]
+        return [*methods, *itertools.chain.from_iterable([it.values() for it in tables if it])]
+
+
+def repeated(step: Step, num_rows: int, num_columns: int) -> Step:
+    """Maps `step` [1, 1, ...] to [num_rows, num_columns, ...]."""
+    return optree.tree_map(lambda x: x.expand(num_rows, num_columns, *x.shape[2:]).clone(), step)
+
+
+def random_step(random: np.random.Generator, step: Step, num_rows: int, is_sparse: bool) -> Step:
+    """Like `step` [1, 1, ...], with random observations, for a check."""
+    step = repeated(step, num_rows, _RECORDED_COLUMNS + 4)
+    like = step.observation
+    values = random_values(random, *like.shape, density=0.02 if is_sparse else 0.7)
+    return step._replace(
+        observation=(values if like.is_floating_point() else 9 * values.abs()).to(like)
+    )
+
+
+def split_off_conv(layers: Sequence[Layer]) -> tuple[Layer | None, list[Layer]]:
+    """The convolution that `layers` begin with, if any, and the others, each once and in order."""
+    first, *others = dict.fromkeys(layers)
+    dense = others if first.conv else [first, *others]
+    if any(it.conv or (first.conv and isinstance(it.source, Input)) for it in dense):
+        raise NotRecordable("its policy and value do not share their convolution")
+    if any(it.width * it.source.width > MOST_WEIGHTS for it in dense):
+        raise NotRecordable("a layer of it is too large to gain")
+    return first if first.conv else None, dense
+
+
+def for_kernel(
+    layers: Sequence[Layer], without_first_product: bool = False
+) -> Callable[[], list[tuple[Any, ...]]]:
+    """Returns a function that gives a `DenseNetwork` these layers, with their present values."""
+    numbers: dict[Any, int] = {layer: number for number, layer in enumerate(layers, 1)}
+    pairs = [(layer.dense, numbers.get(layer.source, 0)) for layer in layers]
+    if without_first_product:
+        pairs[0] = pairs[0][0]._replace(weight=None, bias=None), 0
+    return lambda: [dense.for_kernel(source) for dense, source in pairs]
+
+
+def conv_kernel(layer: Layer) -> _core.SparseConv:
+    """With the present weights of the convolution `layer`."""
+    assert layer.conv
+    assert isinstance(layer.source, Input)
+    weight, bias, _, _, epsilon, activation = layer.dense
+    activation = activation if epsilon is None else Activation.NORMALIZED_RELU
+    return sparse_conv(weight, bias, layer.conv, layer.source.divisor, activation)
+
+
+def describe(kernels: Sequence[str], no_replay: str) -> str:
+    """A path with no replay, for the run's first line."""
+    *others, last = kernels or [""]
+    named = f"{', '.join(others)} and {last}" if others else last
+    return (
+        f"{f'torch with kernels for {named}' if named else 'eager torch'} (no replay: {no_replay})"
+    )
