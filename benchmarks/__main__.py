@@ -14,10 +14,10 @@ from benchmarks import comparison, gpu, links, reports, time_to_score
 from benchmarks.peers.catalog import PEERS
 from benchmarks.peers.install import Installed, install
 from benchmarks.processes import ROOT, MeasurementError, in_fresh_process
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import OWN_WORKLOADS, WORKLOADS
 
-_WITH_PEERS = [*WORKLOADS, "solve", "pool", "links"]
-_BY_DEFAULT = [*WORKLOADS, "solve", "sync", "scale"]
+_WITH_PEERS = [*WORKLOADS, *OWN_WORKLOADS, "solve", "pool", "links"]
+_BY_DEFAULT = [*WORKLOADS, *OWN_WORKLOADS, "solve", "sync", "scale"]
 _ON_REQUEST = ["pool", "links", "soak", "learn"]
 
 
@@ -98,6 +98,8 @@ def report(name: str, flags: argparse.Namespace, peers: Sequence[Installed]) -> 
             return reports.report_scale(*effort)
         case "soak":
             return reports.report_soak(flags.soak_env)
+        case _ if name in OWN_WORKLOADS:
+            return comparison.report_own(name, *effort, peers)
         case _ if flags.deterministic:
             return reports.report_determinism(name, *effort)
     return comparison.report_rate(name, *effort, peers)

@@ -8,7 +8,7 @@ from benchmarks.figures import describe, describe_cpu, ratios, spread
 from benchmarks.peers.install import Installed
 from benchmarks.processes import MeasurementError, in_fresh_process
 from benchmarks.runs import SOLVE_DEADLINE_SECONDS, Rate, measure_rate, measure_solve
-from benchmarks.workloads import SOLVED_RETURN, WORKLOADS, Workload
+from benchmarks.workloads import OWN_WORKLOADS, SOLVED_RETURN, WORKLOADS, Workload
 
 OURS = "torchbeast"
 # Our Nature CNN's heads also read the last action and reward.
@@ -39,6 +39,33 @@ def report_rate(
         yield from compare_speeds(sides)
     if name == "scalar":
         yield from compare_costs(sides)
+
+
+def report_own(
+    name: str, seconds: float, repeats: int, peers: Sequence[Installed]
+) -> Iterator[str]:
+    """A user's network, as it is written and with `static = True`, beside the stock one."""
+    stock, kind = OWN_WORKLOADS[name]
+    settings = WORKLOADS[stock].settings
+    ours = {"stock": settings} | {
+        title: settings | {"agent": f"benchmarks.own_networks:{prefix}{kind}", "agent_kwargs": {}}
+        for title, prefix in (("as written", ""), ("static", "Static"))
+    }
+    sides: dict[str, list[Rate]] = {side: [] for side in (*ours, *(it.peer.name for it in peers))}
+    for _ in range(repeats):
+        for title, own in ours.items():
+            sides[title].append(measure_rate(own, seconds))
+        for each in peers:
+            sides[each.peer.name].append(each.measure_rate(stock, seconds))
+        check_same_network(sides)
+
+    yield f"the stock network makes {describe(sides['stock'])}"
+    for title in list(ours)[1:]:
+        shares = ratios(_speeds(sides[title]), _speeds(sides["stock"]))
+        yield f"  {title}: {spread(shares, '.0%', ' of that')}, {describe(sides[title])}"
+        if peers:
+            theirs = {side: rates for side, rates in sides.items() if side not in ours}
+            yield "  " + list(compare_speeds({OURS: sides[title]} | theirs))[-1]
 
 
 def check_same_network(sides: dict[str, list[Rate]]) -> None:

@@ -45,5 +45,8 @@ WORKLOADS = {
     "pong": Workload("ALE/Pong-v5", "atari", True, "nature", 20, 640, 32, ceiling_group_size=32),
 }
 
+# Each is a workload above, with the class of own_networks.py that has the same layers.
+OWN_WORKLOADS = {"own-vector": ("vector", "Vector"), "own-minatar": ("minatar", "Minatar")}
+
 # `solve` ends when the last so many episodes average this.
 SOLVE_ENV, SOLVED_EPISODES, SOLVED_RETURN = "CartPole-v1", 100, 475

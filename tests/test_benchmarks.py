@@ -212,6 +212,13 @@ def test_a_workload_is_reported_against_its_ceiling():
 
 
 @pytest.mark.slow
+def test_a_users_network_is_reported_against_the_stock_one():
+    flags = ["own-vector", "--seconds", 0.1, "--repeats", 1]
+    result = run("python", "-m", "benchmarks", *flags, cwd=TESTS.parent)
+    assert re.findall(r"  ([\w ]+): \d+% of that", result.stdout) == ["as written", "static"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_every_part_of_a_ceiling_is_timed(name):
     assert min(measure_ceiling(WORKLOADS[name], seconds=0.03)) > 0

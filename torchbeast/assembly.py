@@ -192,7 +192,7 @@ def _fitted_and_built(
 def _open_directory(
     plan: Plan, meeting: Meeting, parts: contextlib.ExitStack
 ) -> tuple[RunDirectory | None, str, Path]:
-    """Rank 0 alone holds it. All ranks learn its xpid and its path."""
+    """Rank 0 opens the run directory, and tells all ranks its xpid and its path."""
     directory = None
     if meeting.rank == 0:
         directory = RunDirectory(plan.config.savedir, plan.config.xpid)

@@ -12,7 +12,6 @@ from torchbeast.errors import SaveError, UsageError
 
 MAX_CHARACTERS = 2**20
 
-
 _MFD_CLOEXEC = 1
 
 

@@ -46,6 +46,8 @@ _launched_runs = itertools.count()
 
 
 class Plan(NamedTuple):
+    """A run's settings, its env, and this learner's place and share in it."""
+
     config: Config  # Complete, but for the xpid of a new run.
     factory: EnvFactory
     place: Place

@@ -21,7 +21,6 @@ WARNING_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 # 75: the run is saved but not finished, so start it again.
 REQUEUE_STATUS = os.EX_TEMPFAIL
 
-
 _all: "weakref.WeakSet[StopSignals]" = weakref.WeakSet()
 
 

@@ -28,7 +28,7 @@ LOSSES: dict[str, Callable[..., Loss]] = {
 # Muon leaves a layer with fewer outputs, which is taken for a head, or with fewer inputs to Adam.
 _FEWEST_OUTPUTS, _FEWEST_INPUTS = 32, 8
 # A recording of `forward` and `act` holds none of these.
-_NEVER_RECORDED = ("__init__", "loss", "reward", "observe", "make_optimizer")
+NEVER_RECORDED = ("__init__", "loss", "reward", "observe", "make_optimizer")
 
 
 class Agent(nn.Module):
@@ -56,7 +56,7 @@ class Agent(nn.Module):
             hasattr(promiser, name) and (inspect.isroutine(it) or isinstance(it, property))
             for base in later
             for name, it in vars(base).items()
-            if name not in _NEVER_RECORDED
+            if name not in NEVER_RECORDED
         ):
             cls.static = False
 

@@ -83,6 +83,8 @@ class Categorical:
 
 
 class Bernoulli(torch.distributions.Bernoulli):
+    """torch's, with a `sample` that survives a NaN."""
+
     def sample(self, sample_shape: Any = ()) -> Tensor:
         """For NaN, torch's would assert, which on a GPU leaves no way to save the run."""
         draws = torch.rand(self._extended_shape(sample_shape), device=self.probs.device)

@@ -21,7 +21,6 @@ from torchbeast.errors import CollectiveError, UsageError, did_you_mean
 # The last is the current one.
 _worlds = [Group(Channel())]
 
-
 # Neither needs a device for each rank, and nests reach both through host memory.
 HOST_BACKENDS = ("gloo", "mpi")
 

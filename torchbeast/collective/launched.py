@@ -22,12 +22,16 @@ _DIED, _RAISED, _LOST_ANOTHER, _WAS_STOPPED = range(4)
 
 
 class Orders(NamedTuple):
+    """What the launcher gives every rank."""
+
     module_path: list[str]
     launcher: int
     pickled_function: bytes  # Unpickled once `module_path` is in place.
 
 
 class Ending(NamedTuple):
+    """How a rank ended, which it leaves in a file for the launcher."""
+
     value: Any  # The function's result, an exception, or the number of a signal.
     remoteness: int = _RAISED  # How unlikely it is to be the cause of the others' endings.
     time: float = 0.0

@@ -21,7 +21,6 @@ from torchbeast.errors import CollectiveError, UsageError
 
 _MAX_FAILURE_CHARACTERS = 500
 
-
 _TCP_URL = re.compile(r"tcp://\[?([\w.:-]+?)\]?:([0-9]{1,5})")
 _LOOPBACK = re.compile(r"localhost|127\.[0-9.]+|::1")
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.002, 0.5

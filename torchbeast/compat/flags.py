@@ -54,7 +54,6 @@ _ABOUT = {
     "monobeast": "Trains with the 2019 defaults, on local envs.",
 }
 
-
 _FIXES = {
     **dict.fromkeys(
         (

@@ -13,7 +13,6 @@ from torchbeast.errors import UsageError
 
 FRAMES_PER_STEP = 4
 
-
 _FRAMES_PER_SECOND = 60
 _NO_OP, _FIRE = 0, 1
 # Arguments of the vector env that say only how it runs.

@@ -31,7 +31,6 @@ MAX_TASKS = 1024
 # The tasks take turns this often over the indices, so that each server and learner has them all.
 _TURNS = 8
 
-
 AnyEnv = gymnasium.Env[Any, Any] | VectorEnv[Any, Any, Any]
 OneSource = str | Callable[..., Any]
 EnvSource = OneSource | Sequence[OneSource]
@@ -41,6 +40,8 @@ _MAKE_ARGUMENTS = ("max_episode_steps", "disable_env_checker")
 
 
 class Tasks(NamedTuple):
+    """Which of the several envs in --env each index runs."""
+
     names: list[str]  # As the log shows them.
     first_env: int
     run_length: int  # Of neighbours that share a task, and so can share a vector env.

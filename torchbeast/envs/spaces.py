@@ -13,7 +13,6 @@ from torchbeast.errors import UsageError
 
 Array = NDArray[Any]
 
-
 AnySpace = Space[Any]
 
 # Protocol Buffers stop at 100 nested messages, and a Dict takes three.

@@ -87,6 +87,8 @@ Outcomes = tuple[dict[int, Final], dict[int, EnvError]]
 
 
 class Stepper(Protocol):
+    """Steps some of a group's envs."""
+
     def reset(
         self, seeds: Sequence[int], arrays: Sequence[Array], keys: Sequence[str]
     ) -> list[Info]:

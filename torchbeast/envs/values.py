@@ -27,7 +27,6 @@ Complaints = list[tuple[int, str]]  # Positions, each with the field and what is
 # What float32 arithmetic may leave of a whole number, such as a pixel's 255.00002.
 _ROUNDING = 1e-6
 
-
 Info = Mapping[str, Any]
 Shapes = Sequence[tuple[str, tuple[int, ...]]]
 

@@ -27,6 +27,8 @@ _MAX_DEFAULT_ENVS = 32
 
 
 class Episode(NamedTuple):
+    """One that an evaluation has played."""
+
     env_id: int
     total_reward: float
     length: int
@@ -35,6 +37,8 @@ class Episode(NamedTuple):
 
 
 class Evaluation(NamedTuple):
+    """Which envs play, where, and how many episodes."""
+
     config: Config  # Says where the envs run.
     factory: EnvFactory
     tasks: Tasks

@@ -25,6 +25,8 @@ _State = Literal["playing", "done", "stopped", "failed"]
 
 
 class Evaluator:
+    """Scores the present weights of a run, on a fleet of its own."""
+
     def __init__(
         self,
         config: Config,

@@ -116,7 +116,7 @@ class _ReplayedPolicy:
             assert head.log_std is not None
             parts = head.centre, head.radius, head.log_std + head.radius.log()
             gaussians = [part.numpy(force=True) for part in parts]
-        conv = self._conv and replay.conv_kernel(self._conv)
+        conv = replay.conv_kernel(self._conv) if self._conv else None
         layers = _core.DenseNetwork(self._width, self._layers())
         policy.load(scaling, conv, layers, gaussians, version)
 

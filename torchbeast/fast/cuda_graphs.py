@@ -28,7 +28,6 @@ _SMALLEST_BATCH = 16
 # torch.compile settles at the second call.
 _EAGER_CALLS = 2
 
-
 # They make the optimiser's state and the libraries' workspaces, and let torch.compile settle.
 _EAGER_STEPS = 3
 # Each graph keeps the memory of a step. Uneven minibatches have two shapes.

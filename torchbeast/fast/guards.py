@@ -1,6 +1,5 @@
 """When a kernel may stand in for torch, and the check that it gives torch's results."""
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -69,7 +68,6 @@ def is_replaced(owner: object, name: str) -> bool:
     return name in vars(owner) or not is_from_library(getattr(type(owner), name))
 
 
-@functools.lru_cache(maxsize=1024)
 def is_from_library(code: Any) -> bool:
     """Whether a class or function is ours or torch's. `functools.wraps` does not fool it."""
     if isinstance(code, type):

@@ -48,7 +48,7 @@ def on_kernels(network: nn.Module) -> Iterator[list[str]]:
         for layer, subclass in chosen:
             if not all(map(guards.agrees, subclass._trials(layer))):
                 layer.__class__ = subclass.__bases__[0]
-        yield list(dict.fromkeys(it._kind for layer, it in chosen if type(layer) is it))
+        yield list(dict.fromkeys(it._kind for layer, it in chosen if isinstance(layer, it)))
     finally:
         for layer, subclass in chosen:
             # A parametrisation may have given it a class of its own since.

@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchbeast import _core
 from torchbeast._core import Activation
-from torchbeast.agents.agent import Agent, normalized_forward, promiser_of
+from torchbeast.agents.agent import NEVER_RECORDED, Agent, normalized_forward, promiser_of
 from torchbeast.agents.data import Output, Step
 from torchbeast.agents.normalization import RunningNorm
 from torchbeast.agents.policy_head import PolicyHead
@@ -396,19 +396,17 @@ def _change_to(module: nn.Module, name: str, agent: Agent) -> str | None:
     is_our_promise = guards.is_from_library(promiser_of(type(agent)))
     if is_our_promise and module is not agent and not guards.is_from_library(kind):
         return f"{name} is a {kind.__name__}, and {type(agent).__name__} does not itself set static"
-    own = {
-        key for key, it in vars(module).items() if getattr(it, "func", 0) is not normalized_forward
-    }
-    for base in filter(guards.is_from_library, kind.__mro__):
-        own.update(
-            key
-            for key in ("forward", "act")
-            if key in vars(base) and not guards.is_from_library(vars(base)[key])
-        )
     replaced = [
-        key for key in own - {"loss", "reward", "observe"} if callable(getattr(kind, key, None))
+        key
+        for key, it in vars(module).items()
+        if callable(getattr(kind, key, None))
+        and getattr(it, "func", None) is not normalized_forward
     ]
-    return f"the {min(replaced)} of {name} was replaced" if replaced else None
+    classes = filter(guards.is_from_library, kind.__mro__)
+    if not all(guards.is_from_library(vars(it).get("forward", it)) for it in classes):
+        replaced.append("forward")
+    replaced = [key for key in replaced if key not in NEVER_RECORDED]
+    return f"the {replaced[0]} of {name} was replaced" if replaced else None
 
 
 @contextlib.contextmanager

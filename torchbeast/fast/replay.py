@@ -26,6 +26,8 @@ _RECORDED_COLUMNS = 7
 
 
 class Checked(Protocol):
+    """Something made from a recording, which can be compared with the agent."""
+
     def passes_check(self, agent: Agent, step: Step) -> bool:
         """Whether it agrees with eager torch, on other rows than those that were recorded."""
 
@@ -78,7 +80,7 @@ class Replay(Generic[T]):
     def _list_parts(self) -> list[Any]:
         """All objects that `forward` may depend on, other than the values in tensors."""
         classes = type(self.agent).__mro__
-        tables = [vars(it) for it in (*classes[: classes.index(nn.Module)], Categorical)]
+        tables: list[Any] = [vars(it) for it in (*classes[: classes.index(nn.Module)], Categorical)]
         tables.append(nn.modules.module._global_forward_hooks)
         tables.append(nn.modules.module._global_forward_pre_hooks)
         tables.append(nn.modules.module._global_backward_hooks)

@@ -11,6 +11,8 @@ from torchbeast.protocol.frame_stacks import Stack
 
 
 class GroupEntry(NamedTuple):
+    """What the pool needs to step one group."""
+
     env_ids: range
     link: _core.Link
     frame_stacks: list[Stack]
@@ -20,7 +22,7 @@ class GroupEntry(NamedTuple):
 
 
 class Admission:
-    """It lives on the fleet's event loop."""
+    """Adds groups to the pool, and passes on its notices. It lives on the fleet's event loop."""
 
     def __init__(self) -> None:
         self._pool: _core.ActorPool | None = None

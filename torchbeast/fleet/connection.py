@@ -35,6 +35,8 @@ class FleetContext(NamedTuple):
 
 
 class ConnectionListener(Protocol):
+    """Hears how a connection goes."""
+
     def note_up(self) -> None: ...
 
     def note_progress(self) -> None: ...
@@ -43,6 +45,8 @@ class ConnectionListener(Protocol):
 
 
 class Deadlines:
+    """Tells a group that hangs from one whose env is slow to reset."""
+
     def __init__(self, host: Host, group: str, config: Config) -> None:
         self._host, self._group, self._config = host, group, config
         self._is_overdue = asyncio.Event()
@@ -81,6 +85,8 @@ class Deadlines:
 
 
 class Connection:
+    """Opens a server's groups and gives them to the pool. The first fault ends them all."""
+
     def __init__(
         self,
         host: Host,

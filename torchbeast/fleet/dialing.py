@@ -26,7 +26,6 @@ from torchbeast.settings.config import Config
 
 M = TypeVar("M", bound=Message)
 
-
 ANSWER_SECONDS = 5.0
 _PATIENT_SECONDS = 3.0
 # How gRPC words the TLS failures that a client can see.
@@ -34,6 +33,8 @@ _TLS_FAILURE = re.compile(r"(?i)certificate|WRONG_VERSION_NUMBER|peer name|hostn
 
 
 class ServerFault(Exception):
+    """Why a server's groups cannot go on."""
+
     def __init__(
         self, text: str, ending: Ending = Ending.LOST, is_hung: bool = False, is_final: bool = False
     ) -> None:
@@ -77,6 +78,8 @@ def parse_message(data: bytes, kind: type[M]) -> M:
 
 
 class Dialer(NamedTuple):
+    """Opens channels to servers, with this learner's token and certificates."""
+
     access: Access = Access()
     keepalive: float | None = None
 

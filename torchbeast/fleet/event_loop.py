@@ -10,6 +10,8 @@ T = TypeVar("T")
 
 
 class LoopThread:
+    """An asyncio loop on a thread of its own."""
+
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._loop.set_exception_handler(_report)

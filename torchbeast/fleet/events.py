@@ -20,6 +20,8 @@ Message = tuple[int, str]  # With its logging level.
 
 
 class Events(NamedTuple):
+    """What has happened in the fleet since the run last asked."""
+
     env_faults: int  # This and the next are since the last events.
     server_faults: int
     servers_up: list[str]  # By names that are equal where learners share a server.
@@ -37,6 +39,8 @@ def last_line(fault: str) -> str:
 
 
 class EventLog:
+    """The fleet's thread writes to it, and the learner's thread takes what is new."""
+
     def __init__(self) -> None:
         self.servers_up: list[str] = []
         self.last_fault = ""

@@ -29,7 +29,6 @@ from torchbeast.settings.sizes import Share
 _TICK_SECONDS = 0.25
 _MOST_NAMED = 4
 
-
 _MAX_DEFAULT_SERVERS = 16
 
 
@@ -255,6 +254,8 @@ class Fleet:
 
 
 class ServerList:
+    """The servers that a learner should be using. A file of them may change in a run."""
+
     def __init__(self, config: Config, factory: EnvFactory, share: Share) -> None:
         self._config = config
         self.has_file = any(entry.startswith("@") for entry in config.env_servers)

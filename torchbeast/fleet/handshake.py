@@ -29,6 +29,8 @@ _USUAL_ACTIONS = 6  # Pong's.
 
 
 class Handshakes:
+    """Writes the hello with which a learner opens each group."""
+
     def __init__(self, config: Config, tasks: Tasks, resumes: int) -> None:
         self._config, self._tasks, self._resumes = config, tasks, resumes
         self.env_options = encode_options(config.env_options)

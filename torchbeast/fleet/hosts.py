@@ -28,7 +28,7 @@ _EXIT_SECONDS = 0.5
 
 
 class Host:
-    """Each connection calls `reach`, then `connect` for each group, and last of all `leave`."""
+    """A place where groups run. A connection calls `reach`, `connect` for each, and `leave`."""
 
     name: str
     link_kind: str
@@ -62,6 +62,8 @@ class Host:
 
 
 class RemoteHost(Host):
+    """A server of --env_servers."""
+
     is_remote = True
 
     def __init__(self, address: str, dialer: Dialer) -> None:
@@ -167,6 +169,8 @@ class LocalGrpcHost(Host):
 
 
 class ThisProcess(Host):
+    """For --num_servers 0: the envs step on a thread of the learner."""
+
     name = "the envs in this process"
     link_kind = InProcessConnector.kind
     has_deadlines = False  # Someone may be sitting in a debugger.

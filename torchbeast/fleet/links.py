@@ -39,6 +39,8 @@ class Connector:
 
 
 class NativeGrpcConnector(Connector):
+    """To a gRPC server, in C++."""
+
     kind = "native gRPC"
 
     def __init__(self, dialer: Dialer, address: str) -> None:
@@ -92,6 +94,8 @@ class SharedMemoryConnector(Connector):
 
 
 class GrpcioConnector(Connector):
+    """To a gRPC server, in Python, for a build without gRPC C++."""
+
     kind = "grpcio"
     link: _core.BridgeLink
     _pump: "asyncio.Task[None] | None" = None
@@ -127,6 +131,8 @@ class GrpcioConnector(Connector):
 
 
 class InProcessConnector(Connector):
+    """To a group on a thread of this process."""
+
     kind = "in-process"
     link: _core.BridgeLink
 

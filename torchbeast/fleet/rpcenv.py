@@ -20,6 +20,8 @@ from torchbeast.protocol.messages import space_to_wire
 
 
 class RpcEnvConnector(Connector):
+    """To a 2019 server."""
+
     kind = "rpcenv"
     link: _core.BridgeLink
     _pump: "asyncio.Task[None] | None" = None

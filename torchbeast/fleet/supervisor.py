@@ -24,7 +24,7 @@ _IN_A_ROW = (
 
 
 class ServerSupervisor:
-    """It lives on the fleet's event loop, from construction until `stop`."""
+    """Makes one `Connection` after another, on the fleet's event loop, until `stop`."""
 
     def __init__(
         self, host: Host, groups: Sequence[range], context: FleetContext, is_new: bool

@@ -17,7 +17,6 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_BYTES = 2**30
 _NO_SPAN = contextlib.nullcontext()
 
-
 # A whole run's trace would not fit in memory.
 _TRACED_ROLLOUTS = 50
 

@@ -16,7 +16,6 @@ from torch.nn import functional
 # A number would be made a tensor again for each parameter.
 _ONE = torch.ones((), device="cpu")
 
-
 _MOMENTUM, _SQUARE_MOMENTUM = 0.9, 0.999
 # Five rounds of this polynomial take singular values from (0.003, 1] to between 0.68 and 1.2.
 _COEFFICIENTS, _ROUNDS = (3.4445, -4.775, 2.0315), 5
@@ -27,6 +26,8 @@ _NEGLIGIBLE = 1e-9
 
 
 class Undecorated(optim.Optimizer):
+    """An optimiser that never imports torch's compiler."""
+
     add_param_group = inspect.unwrap(optim.Optimizer.add_param_group)
     state_dict = inspect.unwrap(optim.Optimizer.state_dict)
     load_state_dict = inspect.unwrap(optim.Optimizer.load_state_dict)

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 
 class Progress(Tally, Protocol):
+    """How far the run is, which all learners agree on."""
+
     def share_done(self) -> float:
         """From 0 to 1, as of the last sync."""
 

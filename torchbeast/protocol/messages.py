@@ -45,7 +45,6 @@ MAX_OPTIONS_EVENT_BYTES = _EVENT_HEADER.size + MAX_OPTIONS_BYTES
 # For a message's tag and size, and the headers of frame stacks.
 _ENVELOPE_BYTES = 2**20
 
-
 _BOX_DTYPES = {np.dtype(code).name for code in "?bhiqBHIQefd"}
 
 

@@ -29,11 +29,9 @@ from torchbeast.settings.saved_values import comparable
 
 FORMAT_VERSION = 1
 
-
 # It measures the rewards of the other task.
 _NEVER_COPIED = "normalizers.returns."
 _MOST_NAMED = 20
-
 
 EARLIER = "earlier"
 
@@ -160,6 +158,8 @@ def copy_fitting_weights(agent: nn.Module, saved: Mapping[str, Any], path: Path)
 
 
 class Archive:
+    """The checkpoints beside model.tar: the last few, and the best."""
+
     def __init__(self, folder: Path, keep: int) -> None:
         self._folder, self._keep = folder, keep
         remove_partial_files(folder / RECENT)

@@ -16,7 +16,7 @@ _SIGNALS = STOP_SIGNALS + WARNING_SIGNALS
 
 
 class StopDecision:
-    """Its public attributes change only on all ranks together."""
+    """Decides when to log, save and stop. Its public attributes change on all ranks together."""
 
     def __init__(
         self,

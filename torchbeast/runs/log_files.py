@@ -23,7 +23,6 @@ _HEADER = re.compile(r'(?i)(?:^|[,;\t|])[#" ]*(?:_time|step)[" ]*([,;\t|])')
 _NEGATIVE = re.compile(r"^(?:\N{MINUS SIGN}(.+)|\(([\d.]+)\)|([\d.,]+)-)$")
 _MISSING = ("", "none", "null", "na", "n/a", "#n/a", "#num!")
 
-
 ROLLED_BACK = "logs.rolled_back.csv"
 _MAX_UNWRITTEN_BYTES = 2**26
 _FIRST_COLUMNS = ["_tick", "_time", "step"]
@@ -32,6 +31,8 @@ _DECIMAL_COMMA = re.compile(r"(?i)[-+]?\d+,\d+(e[-+]?\d+)?")
 
 
 class Table(NamedTuple):
+    """The names and cells of a logs.csv."""
+
     names: list[str]
     separator: str
     rows: Iterator[tuple[int, list[str]]]  # The number of each line, and its cells.

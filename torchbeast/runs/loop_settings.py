@@ -11,6 +11,8 @@ from torchbeast.settings.presets import unused_settings
 
 
 class LoopSettings:
+    """A run's settings as they were at its start, and as they are now."""
+
     def __init__(self, config: Config, updater: Updater) -> None:
         self.at_start = self.current = config
         self.changed: dict[str, Any] = {}

@@ -29,7 +29,6 @@ _COUNTERS = ("steps", "rollouts", "episodes", "updates", "skipped_updates", *_TA
 # The 2019 columns that come from the loss, kept in their place even if an agent has none.
 _LOSS_COLUMNS = ("total_loss", "pg_loss", "baseline_loss", "entropy_loss")
 
-
 LEARNING_COLUMN, INFERENCE_COLUMN = "busy/learning", "busy/inference"
 # The weight of a row halves in this many seconds. Stages take turns in bursts.
 _HALF_LIFE_SECONDS = 5.0
@@ -39,7 +38,6 @@ ADVICE = {
     "inference": "raise --num_actors, or with a GPU try --acting_device",
     "learning": "try --num_learners or --torch_threads, if a core is idle",
 }
-
 
 # Judged over this many episodes at most, so that an env that breaks late is noticed.
 _WINDOW_EPISODES = 1000
@@ -254,6 +252,8 @@ def _ratio(total: float, count: float) -> float:
 
 
 class TaskScores:
+    """The log's columns for each of several tasks."""
+
     def __init__(self, names: Sequence[str]) -> None:
         self._recent = {name: deque[float](maxlen=100) for name in names if len(names) > 1}
 
@@ -283,6 +283,8 @@ def _mean(values: Collection[float]) -> float:
 
 
 class Bottleneck:
+    """Which stage holds a run back, judged by where its time goes."""
+
     def __init__(self, now: float) -> None:
         self._time = now
         self._seconds = self._learning = self._inference = 0.0
@@ -304,7 +306,10 @@ class Bottleneck:
 
 
 class LostEpisodes:
-    """The counts change only as a row is made, so all learners decide alike."""
+    """Ends a run whose envs fail so often that its score would be that of the survivors.
+
+    The counts change only as a row is made, so all learners decide alike.
+    """
 
     def __init__(self, num_envs: int, metrics: Metrics) -> None:
         self._num_envs, self._metrics = num_envs, metrics

@@ -27,6 +27,8 @@ _FORMAT = logging.Formatter(LOG_FORMAT)
 
 
 class Progress:
+    """Shows a run's messages and status, and copies them to out.log."""
+
     def __init__(
         self, messages: Path, step: int, total_steps: int, status_line: str, secrets: Sequence[str]
     ) -> None:

@@ -27,6 +27,8 @@ from torchbeast.settings.saved_values import secrets_in
 
 
 class Ending(NamedTuple):
+    """How a run ended, for its metadata and its last message."""
+
     is_saved: bool
     is_successful: bool
     owes_evaluation: bool
@@ -34,6 +36,8 @@ class Ending(NamedTuple):
 
 
 class Record:
+    """Writes a run directory."""
+
     def __init__(
         self,
         directory: RunDirectory,

@@ -35,7 +35,7 @@ _EPISODES_WITHOUT_INFO = 200
 
 
 class Run:
-    """Every rank has one. Only rank 0's has a `record`."""
+    """Counts rollouts and updates, and logs, evaluates and saves. Only rank 0's has a `record`."""
 
     def __init__(
         self,

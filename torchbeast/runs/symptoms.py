@@ -31,6 +31,8 @@ _LEAST_ENTROPY_SHARE, _LEAST_DEVIATION = 0.02, 0.01
 
 
 class Symptom(NamedTuple):
+    """One sign that a run is not learning."""
+
     name: str
     advice: str
 

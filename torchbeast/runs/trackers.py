@@ -22,11 +22,12 @@ _MAX_WAITING_STEPS = 10_000
 
 _BINS = 64
 
-
 FOLDER = "tensorboard"
 
 
 class Histogram(NamedTuple):
+    """The values of an array that a loop has logged."""
+
     counts: list[int]
     edges: list[float]  # One more.
 
@@ -35,6 +36,8 @@ Values = dict[str, float | Histogram]
 
 
 class Tracker(Protocol):
+    """Somewhere that the log's rows also go."""
+
     def write(self, step: int, values: Values) -> None: ...
 
     def close(self, is_successful: bool) -> None: ...
@@ -118,6 +121,8 @@ def _binned(values: NDArray[Any]) -> Histogram:
 
 
 class TensorBoard:
+    """Its event files. Its own writers would import TensorFlow where that is installed."""
+
     def __init__(self, run_dir: Path, settings: Mapping[str, Any], step: int) -> None:
         # Imported here, on the tracker's thread, where a failure cannot stop the run.
         from tensorboard.compat.proto.event_pb2 import Event
@@ -161,6 +166,8 @@ def _as_fields(value: float | Histogram) -> dict[str, Any]:
 
 
 class WeightsAndBiases:
+    """Its own variables, such as WANDB_MODE and WANDB_ENTITY, apply."""
+
     def __init__(self, run_dir: Path, metadata: Mapping[str, Any]) -> None:
         import wandb
 

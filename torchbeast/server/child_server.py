@@ -24,13 +24,14 @@ from torchbeast.signals import handle_signals
 
 _MAX_SOCKET_PATH_BYTES = 107
 
-
 logger = logging.getLogger(__name__)
 
 _RESTART_SECONDS = 1.0
 
 
 class Service(NamedTuple):
+    """What a child server serves, and to whom."""
+
     factory: PackedFactory
     access: Access = Access()
     keepalive: float | None = None

@@ -195,6 +195,8 @@ def _allocate(leaves: Sequence[Leaf], count: int) -> list[Array]:
 
 
 class Totals:
+    """The return and the length of each env's episode so far."""
+
     def __init__(self, size: int) -> None:
         self._returns, self._lengths = np.zeros(size), np.zeros(size, np.int64)
 
@@ -209,6 +211,8 @@ class Totals:
 
 
 class Lives:
+    """The lives that each env has left, for --episodic_life."""
+
     def __init__(self, size: int) -> None:
         self._lives = np.zeros(size, np.float32)
 

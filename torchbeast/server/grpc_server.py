@@ -39,7 +39,6 @@ _ANSWER_SECONDS = 1.5
 _SPARE_CALLS = 256
 _SERVICE = wire.DESCRIPTOR.services_by_name["BatchedEnv"].full_name
 
-
 # gRPC refuses a status of over 8 KiB, and escapes each byte to up to three.
 _MAX_STATUS_BYTES = 2000
 

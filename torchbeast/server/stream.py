@@ -23,7 +23,6 @@ from torchbeast.server.group import Group
 _HEADER = struct.Struct("<QQ")  # The size of the actions or the reply, and where that starts.
 _STEPS, _FAULT, _REFUSAL, _LEFT = b"\0", b"\1", b"\2", b"\3"
 
-
 Replies = Generator[wire.Reply, None, None]
 
 

@@ -32,13 +32,14 @@ from torchbeast.signals import STOP_SIGNALS, WARNING_SIGNALS
 # The first byte of what a worker sends for a 2019 learner: a Step, or why there is none.
 STEP, FAULT = b"S", b"F"
 
-
 # An env's own method, `Members._make` and `NativeVectorEnv._step_with_resets`.
 _STARTING = {"reset", "_make", "_step_with_resets"}
 _FRAMES_SHOWN = 8
 
 
 class Orders(NamedTuple):
+    """What a new worker gets from its fork server."""
+
     kind: bytes
     link: socket.socket
     control: socket.socket

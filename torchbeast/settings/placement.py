@@ -24,6 +24,8 @@ _EXAMPLE = '[{"rank": 0, "host": "a", "device": "cuda:0", "env_servers": ["b:443
 
 
 class Entry(NamedTuple):
+    """One rank of a --rank_table."""
+
     rank: int
     host: str
     device: str | None = None
@@ -141,6 +143,8 @@ def _shared_devices(entries: list[Entry]) -> Iterator[str]:
 
 
 class Place(NamedTuple):
+    """Which of a run's learners this process is, and where it runs."""
+
     rank: int = 0
     size: int = 1
     local_rank: int | None = None

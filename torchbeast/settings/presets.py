@@ -126,7 +126,6 @@ _FOR_ONE_START = (
     "acting_device",
 )
 
-
 MAY_HAVE_SECRETS = ("env_kwargs", "agent_kwargs", "env_options", "eval_env_options")
 
 

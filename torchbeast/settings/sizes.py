@@ -23,7 +23,6 @@ from torchbeast.settings.placement import Place
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 
-
 # With fewer, a server spends more on its groups than on its envs.
 _ENVS_PER_CORE = 8
 _ATARI_ENVS_PER_CORE = 16
@@ -98,6 +97,8 @@ def _has_vector_env(config: Config) -> bool:
 
 
 class Share(NamedTuple):
+    """One learner's part of the settings that are totals."""
+
     env_ids: range
     batch_size: int
     queue_limit: int

@@ -22,7 +22,6 @@ PLOT_FORMATS = (".png", ".svg", ".pdf")
 _LOG = "logs.csv"
 _NUMBER = re.compile(r"[-+]?\d[\d\s.,']*")
 
-
 Values = np.typing.NDArray[np.float64]
 T = TypeVar("T")
 
@@ -129,6 +128,8 @@ class Rows(NamedTuple):
 
 
 class Series(NamedTuple):
+    """One column of a run, against its steps and its time."""
+
     x: Values  # [points], rising.
     y: Values  # [points]
 

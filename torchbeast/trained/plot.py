@@ -22,6 +22,8 @@ _STYLE: Any = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "
 
 
 class Curve(NamedTuple):
+    """One line of a plot."""
+
     label: str
     x: Values  # [points]
     y: Values  # [runs, points]

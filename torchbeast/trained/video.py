@@ -36,7 +36,6 @@ from torchbeast.trained.policy import TrainedPolicy, env_spaces_of, restore_agen
 _USUAL_EPISODES = 3
 _USUAL_FRAMES_PER_SECOND = 15
 
-
 # A palette for each frame, since one for all would have to wait for the last.
 _OWN_PALETTES = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"
 # By suffix: the codec, its pixel format, and its options.
