@@ -103,6 +103,8 @@ def of_logits(
 
 def passes_check(config: Config) -> bool:
     """Whether `stock_loss` agrees with eager torch under `config`, for both kinds of policy."""
+    if config.loss.upper() not in _core.LossKind.__members__:
+        return False
 
     def trial(random: np.random.Generator) -> list[Tensor]:
         first, results = torch.zeros(4, 5, dtype=torch.bool, device="cpu"), []
