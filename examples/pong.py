@@ -1,4 +1,4 @@
-"""Scores about 15 at Pong after two minutes on an H100 and 16 cores. It needs the `atari` extra.
+"""Trains on Pong on a GPU; docs/speed.md has its score. It needs the `atari` extra.
 
 Pixels are standardised one by one, so that the ball stands out from the first update.
 """

@@ -42,7 +42,7 @@ the 2019 status lines. A named tuple may gain fields at its end, so read it by n
 ABOUT_COMMANDS = """\
 ## Commands
 
-Each has `--help`. A flag that is on or off takes no value, and `--no-FLAG` turns it off. The exit
+Each has `--help`. A flag that is on or off needs no value, and `--no-FLAG` turns it off. The exit
 status is 2 for a wrong setting, 1 for a failure, and [75](experiments.md#pre-emption) for a run
 to resume. Only the [2019 flags](#polybeast_learner-and-monobeast) may be shortened."""
 

@@ -11,6 +11,7 @@ from support.checks import take
 from support.networks import Board, Stacked, StaticStacked, path_of
 from support.sampled import Echo
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import torchbeast
 from torchbeast._core import Activation
@@ -36,6 +37,10 @@ PLANES = Sparse(0, 1, (10, 10, 4), bool)
 
 def env_of(observations=VECTOR, actions=CHOICES):
     return lambda env_index: Echo(env_index, actions, observations)
+
+
+def is_replayed(learner):
+    return all(map(str.startswith, path_of(learner), REPLAYED))
 
 
 def stock(**options):
@@ -76,7 +81,7 @@ def assert_acts_as_published(learner):
 def test_acting_follows_the_weights(make_learner, space, settings):
     sizes = {"num_actors": 70, "batch_size": 70, "learning_rate": 0.01}
     with make_learner(env_of(space), **settings | sizes) as learner:
-        assert path_of(learner) == REPLAYED
+        assert is_replayed(learner)
         assert_acts_as_published(learner)
     assert learner.metrics["busy/inference"] > 0
 
@@ -224,6 +229,16 @@ def stale_view(agent, observation):
     return view
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.view(x.shape)
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient
+
+
 class Gated(nn.Module):
     def forward(self, x):
         return x
@@ -256,6 +271,7 @@ class WithOwnLayer(torchbeast.ActorCritic):
                 (lambda it, x: it.torso(x[..., :1].expand(x.shape)), "no kernel does its expand"),
                 (lambda it, x: it.torso(x.transpose(1, 2).reshape(x.shape)), "its linear in that"),
                 (stale_view, "more than its layers"),
+                (lambda it, x: Reversed.apply(it.torso(x)), "autograd does not see its view"),
             ]
         ),
     ],
@@ -264,6 +280,19 @@ def test_the_first_line_says_why_an_agent_runs_in_torch(make_learner, env, setti
     with make_learner(env, **settings) as learner:
         assert all("(no replay: " in path and reason in path for path in path_of(learner))
         assert math.isfinite(learner.update(take(learner, 1)[0])["grad_norm"])
+
+
+def test_an_agent_whose_recording_fails_runs_in_torch(make_learner):
+    agent = static_with(lambda it, x: checkpoint(it.torso, x, use_reentrant=False))
+    with make_learner(env_of(), agent) as learner:
+        assert "recording it raised" in path_of(learner)[1]
+        assert math.isfinite(learner.update(take(learner, 1)[0])["grad_norm"])
+
+
+def test_a_layer_may_be_named_static():
+    agent = Stacked(VECTOR, CHOICES, torchbeast.Config())
+    agent.static = layer = nn.Linear(2, 2)
+    assert agent.static is layer
 
 
 def test_a_replay_that_disagrees_with_torch_is_not_used(make_learner, monkeypatch):
@@ -282,6 +311,8 @@ def test_static_passes_only_to_subclasses_that_keep_what_was_recorded():
     assert not any(subclass(name).static for name in ("forward", "act", "features"))
     assert not subclass(bases=(mixin, StaticStacked)).static
     assert not subclass("reward", bases=(subclass("forward"),)).static
+    abstract = subclass(static=True, features=lambda self, x: self.embed(x))
+    assert not subclass("embed", bases=(abstract,)).static
     assert (torchbeast.ActorCritic.static, torchbeast.Agent.static) == (True, False)
 
 
@@ -295,7 +326,7 @@ def test_a_subclass_with_its_own_reward_keeps_the_stock_network_and_its_replay(m
     with make_learner(env_of(space), **RECIPE) as learner:
         stock_state = learner.agent.state_dict()
     with make_learner(env_of(space), Bonus, **RECIPE | STILL) as learner:
-        assert path_of(learner) == REPLAYED
+        assert is_replayed(learner)
         kept = {name for name in stock_state if not name.startswith("normalizers.returns")}
         assert learner.agent.state_dict().keys() == kept
         learner.set(learning_rate=0.01)

@@ -68,6 +68,32 @@ class Hooked(StaticStacked):
         self.torso[0].register_forward_hook(lambda _layer, _inputs, output: -output)
 
 
+class Curious(Stacked):
+    def features(self, observation):
+        self.seen = (hidden := self.torso(observation)).detach()
+        return hidden
+
+    def reward(self, rollout):
+        return self.seen[1:].norm(dim=-1)
+
+
+class Sharpened(Stacked):
+    def forward(self, step, state):
+        output, state = super().forward(step, state)
+        policy = torchbeast.Categorical(output.policy.logits)
+        policy.logits = (5 * policy.logits).log_softmax(-1)
+        return output._replace(policy=policy), state
+
+
+class Masking(StaticStacked):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.torso[0].weight.register_hook(lambda gradient: gradient * self.mask)
+
+    def observe(self, rollout):
+        self.mask = torch.tensor([1, 0, -1, 0])
+
+
 class Overriding(torchbeast.ActorCritic):
     calls = 0
 
@@ -78,7 +104,9 @@ class Overriding(torchbeast.ActorCritic):
 
 
 @pytest.mark.parametrize("preset", ["default", "recipe"])
-@pytest.mark.parametrize("agent", [None, Branching, Annealed, Hooked, Overriding])
+@pytest.mark.parametrize(
+    "agent", [None, Branching, Annealed, Hooked, Curious, Sharpened, Masking, Overriding]
+)
 def test_a_deterministic_run_trains_as_it_does_in_eager_torch(make_learner, agent, preset):
     def weights(fast):
         # A large epsilon, or Adam would blow the rounding of a tiny gradient up to a whole step.

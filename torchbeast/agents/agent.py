@@ -31,6 +31,13 @@ _FEWEST_OUTPUTS, _FEWEST_INPUTS = 32, 8
 NEVER_RECORDED = ("__init__", "loss", "reward", "observe", "make_optimizer")
 
 
+class _FalseOrLayer:
+    """A plain False on the class would hide an agent's layer of the same name."""
+
+    def __get__(self, agent: nn.Module | None, kind: type | None = None) -> Any:
+        return False if agent is None else agent._modules.get("static", False)
+
+
 class Agent(nn.Module):
     """A policy and how it learns. Only `forward` must be written.
 
@@ -40,24 +47,18 @@ class Agent(nn.Module):
     reserved. `greedy` is true in greedy evaluation and export, and `act` must then draw nothing.
 
     A class that sets `static = True` promises that its `forward` and `act` do the same operations
-    at every call, and nothing else. They may then be recorded once, and replayed without Python.
-    A subclass that overrides them, or a method that they call, must make the promise again.
+    at every call, with the same numbers, on each env apart from the others, and nothing else. They
+    may then be recorded once, and replayed without Python. A subclass that overrides them, or a
+    method that they call, must make the promise again.
     """
 
     greedy = False
-    static = False
+    static: Any = _FalseOrLayer()
     _is_given_standardized = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        promiser = promiser_of(cls)
-        later = (base for base in cls.__mro__ if base not in promiser.__mro__)
-        if cls.static and any(
-            hasattr(promiser, name) and (inspect.isroutine(it) or isinstance(it, property))
-            for base in later
-            for name, it in vars(base).items()
-            if name not in NEVER_RECORDED
-        ):
+        if cls.static is True and _breaks_promise(cls):
             cls.static = False
 
     def __init__(
@@ -147,6 +148,21 @@ def overrides(agent: object, name: str, base: type[Agent] = Agent) -> bool:
 def promiser_of(kind: type[Agent]) -> type[Agent]:
     """The class that says whether agents of this kind are `static`."""
     return next(base for base in kind.__mro__ if "static" in vars(base))
+
+
+def _breaks_promise(kind: type[Agent]) -> bool:
+    """Whether it has a method in place of one that its promiser has, or calls."""
+    promiser = promiser_of(kind)
+    classes = (base for base in promiser.__mro__ if base not in Agent.__mro__)
+    methods = (it for base in classes for it in vars(base).values())
+    called = {name for it in methods if inspect.isfunction(it) for name in it.__code__.co_names}
+    return any(
+        (hasattr(promiser, name) or name in called) and name not in NEVER_RECORDED
+        for base in kind.__mro__
+        if base not in promiser.__mro__
+        for name, it in vars(base).items()
+        if inspect.isroutine(it) or isinstance(it, property)
+    )
 
 
 def _hidden_matrices(agent: Agent) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Every kernel and CUDA graph, behind one call. Without it a run gives the same results.
+"""Every kernel and CUDA graph, behind one call. Without it a run computes the same, more slowly.
 
 There are two levels. For any agent, layers.py and losses.py run what they know on kernels, and the
 agent's Python still runs. A static agent is recorded once, and then replayed: by replay.py on the
@@ -22,10 +22,12 @@ from torchbeast.fast.acting import KernelInference
 from torchbeast.fast.cuda_graphs import GraphedInference, GraphedUpdater
 from torchbeast.fast.layers import on_kernels
 from torchbeast.fast.learning import KernelUpdater
+from torchbeast.fast.recording import change_to
 from torchbeast.fleet.handshake import EnvSpaces
 from torchbeast.learning.update import Updater
 from torchbeast.settings.config import Config
 
+_OF_AN_UPDATE = "loss", "reward", "observe", "make_optimizer"
 # While it compiles, torch patches what every thread uses.
 _compiler_lock = threading.RLock()
 
@@ -56,7 +58,8 @@ def accelerate(
             no_graphs = _first(
                 config.cuda_graphs == "off" and "--cuda_graphs off",
                 config.deterministic and "--deterministic",
-                not agent.static and f"{type(agent).__name__} is not static",
+                agent.static is not True and f"{type(agent).__name__} is not static",
+                *(change_to(it, name or "the agent", agent) for name, it in agent.named_modules()),
             )
 
         def make_inference(*arguments: Any) -> Inference:
@@ -76,7 +79,8 @@ def accelerate(
             if devices.learning.type == "cpu":
                 return KernelUpdater(*arguments, step=step, kernels=kernels, no_replay=no_weights)
             # `static` promises nothing of these.
-            is_users = not has_stock_loop or overrides(agent, "loss") or overrides(agent, "reward")
+            own = (overrides(agent, name) for name in _OF_AN_UPDATE)
+            is_users = not has_stock_loop or any(own)
             is_auto = config.cuda_graphs == "auto"
             reason = _first(no_graphs, is_auto and is_users and "your code runs in each update")
             if reason or devices.learning.type != "cuda":

@@ -70,7 +70,7 @@ class KernelInference(Inference):
         agent = self._copy.agent
         if self._replay.agent is not agent:
             self._replay = replay.Replay(agent, self._step, 1, _ReplayedPolicy)
-        if agent.static and (overrides(agent, "act") or agent.greedy):
+        if agent.static is True and (overrides(agent, "act") or agent.greedy):
             self._replay.refusal = "it has an act of its own, or is greedy"
             return None
         return None if self._no_replay else self._replay.current()

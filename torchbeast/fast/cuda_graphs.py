@@ -16,6 +16,7 @@ from torchbeast.acting.layout import made_up_step
 from torchbeast.agents.data import Rollout
 from torchbeast.collective.reducers import Reducer
 from torchbeast.errors import UsageError
+from torchbeast.fast.recording import without_validation
 from torchbeast.fleet.handshake import EnvSpaces
 from torchbeast.importing import without_gc
 from torchbeast.learning.compute import weights_of
@@ -59,6 +60,7 @@ def _captured(
         # Collecting an older graph would end the capture. The fleet's threads may use CUDA.
         with (
             without_gc(),
+            without_validation(),
             torch.cuda.stream(stream),
             torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"),
         ):

@@ -1,5 +1,6 @@
 """When a kernel may stand in for torch, and the check that it gives torch's results."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -48,19 +49,19 @@ def suits_one_thread(num_products: int) -> bool:
 
 
 def has_hooks(layer: nn.Module) -> bool:
-    """Whether a call of it runs any."""
+    """Whether it has any of its own."""
     return bool(
         layer._forward_hooks
         or layer._forward_pre_hooks
         or layer._backward_hooks
         or layer._backward_pre_hooks
-        or nn.modules.module._has_any_global_hook()
     )
 
 
 def must_be_called(layer: nn.Module) -> bool:
     """Whether a user has hooked it, or replaced its `forward`."""
-    return has_hooks(layer) or is_replaced(layer, "forward")
+    is_hooked = has_hooks(layer) or nn.modules.module._has_any_global_hook()
+    return bool(is_hooked) or is_replaced(layer, "forward")
 
 
 def is_replaced(owner: object, name: str) -> bool:
@@ -95,7 +96,12 @@ def with_gradients(result: Tensor, inputs: Iterable[Tensor]) -> list[Tensor]:
         return [result]
     # Uneven weights, since a layer norm's plain sum has no gradient.
     total = (result.flatten() * torch.arange(result.numel(), device="cpu").cos()).sum()
-    return [result, *torch.autograd.grad(total, leaves, materialize_grads=True)]
+    with contextlib.ExitStack() as undo:
+        # A user's hooks must not see these gradients.
+        for hooks in filter(None, (leaf._backward_hooks for leaf in leaves)):
+            undo.callback(hooks.update, dict(hooks))
+            hooks.clear()
+        return [result, *torch.autograd.grad(total, leaves, materialize_grads=True)]
 
 
 def random_values(random: np.random.Generator, *shape: int, density: float = 1.0) -> Tensor:

@@ -43,20 +43,27 @@ class KernelUpdater(Updater):
         has_own_loss = overrides(self.agent, "loss")
         # Logits may be a view of a parameter, which sharding could not free once NumPy saw it.
         self._fuses = not (self._config.shard or has_own_loss) and losses.passes_check(self._config)
-        self.path = "replayed on kernels"
-        if not (self._fuses and self._current()):
+        config = self._config
+        rows = config.batch_size * config.unroll_length // config.minibatches
+        replayed = self._current() if self._fuses else None
+        if replayed and guards.suits_one_thread(rows * replayed.num_products):
+            self.path = "replayed on kernels" + " while its images are sparse" * replayed.has_conv
+        else:
             reason = no_replay or ("it has its own loss" if has_own_loss else self._replay.refusal)
+            reason = "torch's threads are faster on its minibatches" if replayed else reason
             self.path = replay.describe([*kernels, *["the loss"] * self._fuses], reason)
 
     def loss(self, rollout: Rollout) -> losses.Loss:
         agent = self.agent
         if not self._fuses or overrides(agent, "loss"):
             return agent.loss(rollout)
-        config, reward = agent.config, agent.reward(rollout)
+        # `reward` may read what `forward` has left on an agent that is not static.
         replayed = self._replayed_for(rollout)
+        output = None if replayed else super().output(rollout)
+        config, reward = agent.config, agent.reward(rollout)
         if replayed and losses.takes(rollout, config, reward) and losses.has_choices(rollout):
             return replayed.loss(rollout, config, reward)
-        return losses.stock_loss(super().output(rollout), rollout, config, reward)
+        return losses.stock_loss(output or super().output(rollout), rollout, config, reward)
 
     def output(self, rollout: Rollout) -> Output:
         if not (replayed := self._replayed_for(rollout)):
@@ -91,8 +98,9 @@ class _ReplayedLoss:
         layers = [self._conv, *dense] if self._conv else dense
         self._weights: list[Weight] = [it for layer in layers for it in layer.dense.parameters]
         self._first = first = dense[0]
-        self._num_products = sum(layer.width * layer.source.width for layer in dense)
-        if any(it.width * it.source.width > MOST_DENSE_WEIGHTS for it in dense[bool(self._conv) :]):
+        self.has_conv = self._conv is not None
+        self.num_products = sum(layer.width * layer.source.width for layer in dense)
+        if any(it.width * it.source.width > MOST_DENSE_WEIGHTS for it in dense[self.has_conv :]):
             raise NotRecordable("a layer of it is too large to gain")
         self._layers = replay.for_kernel(dense)
         if self._conv:
@@ -106,7 +114,7 @@ class _ReplayedLoss:
     def gains_on(self, observation: Tensor) -> bool:
         """Whether a replay is likely to be faster than torch, for `observation` [T, B, ...]."""
         rows = observation.shape[0] * observation.shape[1]
-        if not (rows and guards.suits_one_thread(rows * self._num_products)):
+        if not (rows and guards.suits_one_thread(rows * self.num_products)):
             return False
         return not self._conv or is_sparse_enough(observation.numpy()[0])
 
@@ -126,7 +134,7 @@ class _ReplayedLoss:
         (logits, value), kept = network.apply(x, keeps)
 
         def backward(*of_results: Floats) -> Sequence[Floats]:
-            of_x, found = network.gradients(x, kept, of_results, bool(self._conv))
+            of_x, found = network.gradients(x, kept, of_results, self.has_conv)
             return [*torso.gradients(rows, of_x), *found] if self._conv else found
 
         return logits.reshape(*shape, -1), value.reshape(shape), backward
@@ -147,7 +155,7 @@ class _ReplayedLoss:
         config = agent.config
 
         def trial(is_replayed: bool, random: np.random.Generator) -> list[Tensor]:
-            steps = replay.random_step(random, step, _RECORDED_ROWS + 1, bool(self._conv))
+            steps = replay.random_step(random, step, _RECORDED_ROWS + 1, self.has_conv)
             rollout = losses.random_rollout(random, steps, self._num_choices)
             if is_replayed:
                 loss, _ = self.loss(rollout, config, rollout.log_prob)

@@ -85,7 +85,7 @@ def given_logits(policy: Any) -> Any:
     if any(guards.is_replaced(policy, name) for name in _POLICY_METHODS):
         return None
     if type(policy) is Categorical:
-        return policy._given
+        return None if "logits" in vars(policy) else policy._given  # They may have been assigned.
     return policy._param if policy._param is vars(policy).get("logits") else None
 
 

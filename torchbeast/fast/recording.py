@@ -104,7 +104,7 @@ def record(agent: Agent, step: Step) -> Recording:
     if optree.tree_leaves(state := agent.initial_state(step.first.shape[1])):
         raise NotRecordable("it has a state")
     recorder = _Recorder(agent, step)
-    with recorder.watching_modules(), _without_validation(), recorder:
+    with recorder.watching_modules(), without_validation(), torch.enable_grad(), recorder:
         output, _ = agent(step, state)
     return recorder.finish(output)
 
@@ -138,6 +138,8 @@ class _Recorder(TorchFunctionMode):
         follow = getattr(self, f"_follow_{name}", None)
         if not (follow or name in _KEEP_ORDER or name in _MOVE or name in _ACTIVATIONS) or not args:
             raise unknown
+        if not torch.is_grad_enabled():  # As inside an autograd.Function, with its own backward.
+            raise NotRecordable(f"autograd does not see its {name}")
         x = self._traced_of(args[0])
         is_in_place = func.__name__ == f"{name}_" or kwargs.get("inplace")
         if "out" in kwargs or (is_in_place and name not in _ACTIVATIONS):
@@ -165,7 +167,7 @@ class _Recorder(TorchFunctionMode):
         """Refuses a call that a user has changed, and takes two kinds of module as a whole."""
         with contextlib.ExitStack() as hooks:
             for name, module in self._agent.named_modules():
-                refusal = _change_to(module, name or "the agent", self._agent)
+                refusal = change_to(module, name or "the agent", self._agent)
                 enter = functools.partial(self._enter, refusal)
                 hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
                 if _is_taken_whole(module):
@@ -388,13 +390,20 @@ def _is_taken_whole(module: nn.Module) -> bool:
     return is_head or (isinstance(module, RunningNorm) and guards.is_from_library(type(module)))
 
 
-def _change_to(module: nn.Module, name: str, agent: Agent) -> str | None:
+def change_to(module: nn.Module, name: str, agent: Agent) -> str | None:
     """What a user has done to `module` that the agent's promise does not cover, if anything."""
     kind = type(module)
     if guards.has_hooks(module):
         return f"{name} has a hook"
-    is_our_promise = guards.is_from_library(promiser_of(type(agent)))
-    if is_our_promise and module is not agent and not guards.is_from_library(kind):
+    promiser = promiser_of(type(agent))
+    covers_layers = type(agent).__init__ is promiser.__init__ and not guards.is_from_library(
+        promiser
+    )
+    if (
+        not (covers_layers or "static" in vars(agent))
+        and module is not agent
+        and not guards.is_from_library(kind)
+    ):
         return f"{name} is a {kind.__name__}, and {type(agent).__name__} does not itself set static"
     replaced = [
         key
@@ -410,8 +419,8 @@ def _change_to(module: nn.Module, name: str, agent: Agent) -> str | None:
 
 
 @contextlib.contextmanager
-def _without_validation() -> Iterator[None]:
-    """torch's distributions look for NaN among their arguments, which a replay does too."""
+def without_validation() -> Iterator[None]:
+    """torch's distributions look for NaN among their arguments, which a replay finds by itself."""
     earlier = Distribution._validate_args
     Distribution.set_default_validate_args(False)
     try:

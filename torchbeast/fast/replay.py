@@ -7,7 +7,6 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 import optree
-import torch
 from torch import nn
 
 from torchbeast import _core
@@ -51,7 +50,7 @@ class Replay(Generic[T]):
 
     def current(self) -> T | None:
         """None if there can be no replay. `refusal` then says why."""
-        if not self.agent.static:
+        if self.agent.static is not True:
             return None
         parts = self._list_parts()
         if len(parts) != len(self._parts) or not all(map(operator.is_, parts, self._parts)):
@@ -59,14 +58,16 @@ class Replay(Generic[T]):
                 self._built = self._record()
             except NotRecordable as error:
                 self._built, self.refusal = None, str(error)
+            # If the fault is the agent's own, eager torch will raise it again.
+            except Exception as error:
+                self._built, self.refusal = None, f"recording it raised {type(error).__name__}"
             self._modules = list(self.agent.modules())
             self._parts = self._list_parts()
         return self._built
 
     def _record(self) -> T:
         step = repeated(self._step, self._num_rows, _RECORDED_COLUMNS)
-        with torch.no_grad():
-            recording = record(self.agent, step)
+        recording = record(self.agent, step)
         built = self._build(recording)
         # A loop may change some attribute at every update, and a check takes milliseconds.
         layers = [*recording.policy.lineage(), *recording.value.lineage()]

@@ -335,7 +335,7 @@ class ComputeSettings(Settings):
     acting_device: str | None = None
     """A device for acting alone, such as cuda:1 or cpu. By default, the learner's."""
     cuda_graphs: Literal["auto", "on", "off"] = "auto"
-    """Replay acting and updates as CUDA graphs. auto takes a static agent, but not your loop."""
+    """Replay acting and updates as CUDA graphs. auto does so where no code of yours is skipped."""
     torch_threads: Annotated[Count, Field(le=1024)] | None = None
     """Threads for each torch operation. By default, half the cores that no server uses."""
 
