@@ -27,8 +27,11 @@ add_library(pool STATIC
   src/cc/links/shared_memory_link.cc
   src/cc/pool/actor_pool.cc
   src/cc/pool/column_writer.cc
+  src/cc/pool/env_group.cc
   src/cc/pool/frame_history.cc
+  src/cc/pool/game_group.cc
   src/cc/pool/group.cc
+  src/cc/pool/matchmaker.cc
   src/cc/pool/rollout_store.cc
   src/cc/pool/row_layout.cc
   src/cc/pool/wire.cc)

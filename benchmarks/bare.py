@@ -55,7 +55,8 @@ def constant_loop(name: str, count: int) -> Loop:
     """`count` plain envs in turn, under action 0."""
     # A server also takes off the wrappers of `gymnasium.make`, and passes NumPy integers.
     factory, action = EnvFactory(name, use_vector_env=False), np.int64(0)
-    envs: list[Any] = [factory.make(index, index, 1).unwrapped for index in range(count)]
+    made: list[Any] = [factory.make(index, index, 1) for index in range(count)]
+    envs = [env.unwrapped for env in made]
     for seed, env in enumerate(envs):
         env.reset(seed=seed)
 

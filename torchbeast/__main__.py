@@ -18,7 +18,7 @@ from torchbeast.settings.flags import (
 _USAGE = """usage: torchbeast COMMAND RUN [--FLAG VALUE ...]
 
 commands:
-  eval        plays episodes, reports their mean return, and can record a --video
+  eval        plays episodes or games, reports their results, and can record a --video
   plot        draws the learning curves of one or more runs
   compare     prints a table of their scores, over seeds
   export      writes the policy as a torch.export program
@@ -49,23 +49,55 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _evaluate(arguments: Sequence[str]) -> None:
     about = "Plays a run's agent, and reports its mean return. By default, on the run's own env."
-    command, [run] = parse_flags_and_runs(EvalCommand, "torchbeast eval", about, arguments)
+    command, runs = parse_flags_and_runs(
+        EvalCommand, "torchbeast eval", about, arguments, takes_several=True
+    )
+    if len(runs) > 1:
+        _play_each_other(runs, command)
+        return
 
     from torchbeast.evaluation.saved_run import score_run
     from torchbeast.trained.video import record_run
 
     with stdout_to_stderr():
-        score = score_run(run, command) if command.video is None else record_run(run, command)
+        score = (score_run if command.video is None else record_run)(runs[0], command)
     if command.as_json:
         print(json.dumps(score))
         return
     how = "greedy" if score["greedy"] else "sampled"
-    print(f"{score['checkpoint']} at step {score['step']:,}, {how} actions")
+    against = f", against {score['against']}" if "against" in score else ""
+    print(f"{score['checkpoint']} at step {score['step']:,}, {how} actions{against}")
     for name, figures in score.get("tasks", {}).items():
         print(f"{name}: {_describe(score | figures)}")
     print(f"{'All tasks' if 'tasks' in score else score['env']}: {_describe(score)}")
+    if "seats" in score:
+        for name, figures in score["seats"].items():
+            print(f"As {name}: {_describe_games(figures)}")
+        print(f"All seats: {_describe_games(score)}")
+    else:
+        for name, figures in score.get("players", {}).items():
+            print(f"{name}: mean return {figures['mean_return']:.6g}")
     if "video" in score:
         print(f"Wrote {score['video']}")
+
+
+def _play_each_other(runs: Sequence[str], command: EvalCommand) -> None:
+    if command.video is not None:
+        raise UsageError("--video records one match. Give one RUN, and the other as --against.")
+
+    from torchbeast.evaluation.tournament import as_table, play_tournament
+
+    with stdout_to_stderr():
+        tournament = play_tournament(runs, command)
+    print(json.dumps(tournament) if command.as_json else as_table(tournament))
+
+
+def _describe_games(figures: dict[str, Any]) -> str:
+    shares = (
+        "{} {:.1%} ({:.1%} to {:.1%})".format(word, figures[name], *figures[f"{name}_ci95"])
+        for word, name in (("won", "win_rate"), ("drew", "draw_rate"), ("lost", "loss_rate"))
+    )
+    return f"{', '.join(shares)} of {figures['games']} games"
 
 
 def _describe(figures: dict[str, Any]) -> str:
@@ -89,7 +121,7 @@ def _describe(figures: dict[str, Any]) -> str:
 def _plot(arguments: Sequence[str]) -> None:
     about = "Draws learning curves. Runs that differ only in seed are one: their mean and range."
     command, runs = parse_flags_and_runs(
-        PlotCommand, "torchbeast plot", about, arguments, takes_several=True
+        PlotCommand, "torchbeast plot", about, arguments, takes_several=True, file="logs.csv"
     )
 
     from torchbeast.trained.plot import plot_runs
@@ -100,7 +132,7 @@ def _plot(arguments: Sequence[str]) -> None:
 def _compare(arguments: Sequence[str]) -> None:
     about = "Prints the interquartile mean of each group of runs that differ only in seed."
     command, runs = parse_flags_and_runs(
-        CompareCommand, "torchbeast compare", about, arguments, takes_several=True
+        CompareCommand, "torchbeast compare", about, arguments, takes_several=True, file="logs.csv"
     )
 
     from torchbeast.trained.comparison import as_table, compare_runs

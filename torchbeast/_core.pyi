@@ -179,22 +179,27 @@ class RolloutStore:
         transitions: _Arrays,
         state: _Arrays,
         env_id: NDArray[Any],
-        min_version: int,
-        timeout: float,
-    ) -> RolloutSummary | None: ...
+    ) -> RolloutSummary: ...
+
+def wait_for_rollout(
+    stores: Sequence[RolloutStore], min_versions: Sequence[int], timeout: float
+) -> list[int] | None: ...
+
+class GameResult:
+    env_id: int
+    lineup: int
+    returns: list[float]
+    length: int
+    is_cut: bool
+
+# A store, the capacity of a batch, its steps, state, answers and next state, and the players.
+_Policy = tuple[RolloutStore, int, _Arrays, _Arrays, _Arrays, _Arrays, Sequence[int]]
 
 class ActorPool:
-    def __init__(
-        self,
-        store: RolloutStore,
-        *,
-        capacity: int,
-        steps: _Arrays,
-        state: _Arrays,
-        answers: _Arrays,
-        next_state: _Arrays,
-        lockstep: bool,
-    ) -> None: ...
+    def __init__(self, policies: Sequence[_Policy], *, lockstep: bool) -> None: ...
+    def set_lineups(self, lineups: Sequence[tuple[int, Sequence[int]]]) -> None: ...
+    def take_results(self) -> list[GameResult]: ...
+    def is_playing(self, policy: int) -> bool: ...
     def add_group(
         self,
         id: int,
@@ -210,7 +215,8 @@ class ActorPool:
     def notice_descriptor(self) -> int: ...
     def take_notices(self) -> list[Notice]: ...
     def next_batch(self, timeout: float) -> int | None: ...
-    def answer(self, policy_version: int) -> None: ...
+    def counts(self) -> list[int]: ...
+    def answer(self, policy_versions: Sequence[int]) -> None: ...
     def answer_with(
         self,
         policy: NativePolicy,

@@ -4,7 +4,7 @@ import functools
 import io
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
@@ -18,9 +18,6 @@ from torchbeast.runs.directory import resumed_metadata
 from torchbeast.settings.config import Config
 from torchbeast.settings.placement import is_launched, places_to_start
 from torchbeast.signals import requeue_only_if
-
-if TYPE_CHECKING:
-    from torchbeast.agents.agent import Agent
 
 # Trains as one of the learners, and returns its closed Learner.
 TrainHere = Callable[[EnvSource | None, AgentSource | None, Config], Any]
@@ -41,10 +38,10 @@ def count_learners_to_start(env: EnvSource | None, agent: AgentSource | None, gi
 
 def train_on_several(
     count: int, train: TrainHere, env: EnvSource | None, agent: AgentSource | None, given: Config
-) -> tuple[Path, dict[str, Any], "Agent", bool]:
+) -> tuple[Path, dict[str, Any], Any, bool]:
     import torch
 
-    from torchbeast.agents.actor_critic import build_agent
+    from torchbeast.agents.actor_critic import ActorCritic, build_agent, makers_of
     from torchbeast.collective.launch import launch
 
     # The learners have neither this process's registry nor its `__main__`.
@@ -58,12 +55,13 @@ def train_on_several(
     rank = functools.partial(_train_one, train, registry, source, agent, settings)
     with requeue_only_if(not given.disable_checkpoint):
         ending = launch(rank, count, given.collective_timeout)
-    run_dir, metrics, needs_resume, spaces, config, weights = ending
-    observations, actions = spaces
-
-    trained = build_agent(agent if callable(agent) else None, observations, actions, config)
-    trained.load_state_dict(torch.load(io.BytesIO(weights), "cpu", weights_only=False))
-    return run_dir, metrics, trained, needs_resume
+    run_dir, metrics, needs_resume, config, teams, parts = ending
+    makers = makers_of(agent or config.agent, teams, config.players)
+    trained = {}
+    for name, make, (observations, actions, weights) in zip(teams, makers, parts, strict=True):
+        trained[name] = build_agent(make or ActorCritic, observations, actions, config)
+        trained[name].load_state_dict(torch.load(io.BytesIO(weights), "cpu", weights_only=False))
+    return run_dir, metrics, trained if len(trained) > 1 else trained.popitem()[1], needs_resume
 
 
 def _train_one(
@@ -76,8 +74,10 @@ def _train_one(
         gymnasium.registry.update({task.id: task for task in env if isinstance(task, EnvSpec)})
         env = [task.id if isinstance(task, EnvSpec) else task for task in env]
     learner = train(env, agent, Config(**settings | {"rendezvous": rendezvous}))
-    weights = io.BytesIO()
-    torch.save(learner.agent.state_dict() if learner.rank == 0 else {}, weights)
-    spaces = learner.agent.observation_space, learner.agent.action_space
-    outcome = learner.run_dir, learner.metrics, learner.needs_resume
-    return *outcome, spaces, learner.config, weights.getvalue()
+    policies, parts = learner._run.policies, []
+    for own in (policy.updater.agent for policy in policies):
+        torch.save(own.state_dict() if learner.rank == 0 else {}, weights := io.BytesIO())
+        parts.append((own.observation_space, own.action_space, weights.getvalue()))
+    config = learner.config.with_players(policies[0].spaces.players)
+    teams = {policy.name: policy.players for policy in policies}
+    return learner.run_dir, learner.metrics, learner.needs_resume, config, teams, parts

@@ -2,7 +2,7 @@
 
 import itertools
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torchbeast.collective.meeting import Meeting, check_same
@@ -29,7 +29,7 @@ from torchbeast.settings.placement import Place
 from torchbeast.settings.recipe import Situation, warn_of_few_steps
 from torchbeast.settings.sizes import Share, fleet_size, share_at
 
-AgentSource = str | Callable[..., Any]
+AgentSource = str | Callable[..., Any] | Mapping[str, str | Callable[..., Any]]
 
 # These describe a host, not the run.
 _MAY_DIFFER_BY_RANK = {
@@ -67,11 +67,15 @@ class Plan(NamedTuple):
         return self.config.model_copy(update={"env_options": options})
 
     def fitted_to(
-        self, spaces: tuple[AnySpace, AnySpace], own_methods: list[str], has_stock_network: bool
+        self,
+        spaces: tuple[AnySpace, AnySpace],
+        own_methods: list[str],
+        has_stock_network: bool,
+        players: int,
     ) -> "Plan":
-        """The plan for these observations and actions, and for an agent with these methods."""
+        """The plan for these spaces, an agent with these methods, and its number of players."""
         mark_images(spaces[0], self.config.channels)
-        situation = Situation(self.place.size, *spaces, own_methods, has_stock_network)
+        situation = Situation(self.place.size, *spaces, own_methods, has_stock_network, players)
         config = presets.complete(self.settings, situation)
         is_image = bool(layout_of(spaces[0]))
         if "network" not in self.settings and config.network == "resnet" and not is_image:
@@ -164,6 +168,8 @@ def _record_of(name: str, source: Any) -> str:
         return source
     if name == "env" and isinstance(source, list | tuple):
         return ",".join(_record_of(name, task) for task in source)
+    if name == "agent" and isinstance(source, Mapping):
+        return ",".join(f"{policy}={_record_of(name, it)}" for policy, it in source.items())
     # An agent object is callable too, but it was built without this run's spaces and settings.
     if not callable(source) or (hasattr(source, "state_dict") and not isinstance(source, type)):
         raise UsageError(

@@ -25,7 +25,6 @@ from torchbeast.settings.placement import find_place
 from torchbeast.signals import WARNING_SIGNALS, StopSignals
 
 if TYPE_CHECKING:
-    from torchbeast.agents.agent import Agent
     from torchbeast.agents.data import Rollout
 
 
@@ -34,7 +33,7 @@ class Result(NamedTuple):
 
     run_dir: Path  # SAVEDIR/XPID
     metrics: dict[str, Any]  # The last row of logs.csv.
-    agent: "Agent"  # With the final weights.
+    agent: Any  # With the final weights. With several policies, a dict of agents by name.
     needs_resume: bool  # It was saved with steps, or the final evaluation, still to do.
 
 
@@ -62,9 +61,10 @@ class Learner:
     Under torchrun it is one of several, which must all call `update` equally often.
 
     Args:
-        env: a Gymnasium id, `module:id`, `module:callable`, or a callable that returns an env or
-            a vector env; or a list of those, for several tasks.
-        agent: a subclass of `Agent`, or its `module:Class`; by default, a stock network.
+        env: a Gymnasium id, `module:id`, `module:callable`, or a callable that returns an env,
+            a vector env or a PettingZoo env; or a list of those, for several tasks.
+        agent: a subclass of `Agent`, or its `module:Class`; by default, a stock network. With
+            several policies it may be a dict of those, by the policy's name.
         config: the settings. Those not given come from the resumed run or the preset.
     """
 
@@ -94,7 +94,7 @@ class Learner:
             with without_gc():
                 from torchbeast.assembly import assemble
 
-            self._agent, self._source, self._run = assemble(
+            self._source, self._run = assemble(
                 plan, agent, meeting, fleet, signals, started_at, parts, self._has_stock_loop
             )
             self.env_options = self._run.env_options
@@ -108,16 +108,13 @@ class Learner:
 
         Between two of them it publishes the weights to acting, evaluates, logs and checkpoints.
         """
-        run = self._run
+        run, source = self._run, self._source
         while self._check_open() and run.keep_up():
             run.settings.follow_agent()
-            version, max_lag = run.metrics.rollouts, run.config.max_policy_lag
-            self._source.publish(version)
-            min_version = 0 if max_lag is None else version - max_lag
-            if taken := self._source.next_rollout(min_version, run.while_waiting):
-                rollout, summary = taken
-                run.take_in(rollout, summary, self._source.take_times())
-                yield rollout
+            source.publish(run.versions)
+            if waiting := source.wait(run.min_versions, run.while_waiting):
+                policy = run.choose_policy(waiting)
+                yield run.take_in(*source.take(policy, waiting[policy]), source.take_times())
 
     def update(self, rollout: "Rollout") -> dict[str, float]:
         """Steps the optimiser on `agent.loss` of each minibatch. Returns the mean metrics."""
@@ -147,9 +144,10 @@ class Learner:
         return self.run_dir / CHECKPOINT
 
     @property
-    def agent(self) -> "Agent":
-        """The one that learns."""
-        return self._agent
+    def agent(self) -> Any:
+        """The `Agent` that learns. With several policies, a dict of them by name."""
+        agents = {policy.name: policy.updater.agent for policy in self._run.policies}
+        return agents if len(agents) > 1 else agents.popitem()[1]
 
     @property
     def config(self) -> Config:

@@ -109,11 +109,13 @@ class Rig {
         log_prob_(capacity),
         store_(
             std::make_shared<RolloutStore>(RowLayout({{8}, {8}, {}, {8}}), length, width, width)),
-        pool_(store_, {capacity,
-                       steps_.arrays(),
-                       {bytes_of(state_)},
-                       {bytes_of(action_), bytes_of(log_prob_)},
-                       {bytes_of(next_state_)}}) {}
+        pool_(Policies{{store_,
+                {capacity,
+                 steps_.arrays(),
+                 {bytes_of(state_)},
+                 {bytes_of(action_), bytes_of(log_prob_)},
+                 {bytes_of(next_state_)}},
+                {}}}) {}
 
   ActorPool& pool() { return pool_; }
 
@@ -134,7 +136,7 @@ class Rig {
       action_[row] = static_cast<int64_t>(static_cast<uint64_t>(seen.back()) + 100);
       next_state_[row] = state_[row] + 1;
     }
-    pool_.answer(version);
+    pool_.answer({version});
     return seen;
   }
 
@@ -147,10 +149,10 @@ class Rig {
   }
 
   std::optional<Rollout> take(std::chrono::seconds timeout = kNoWait, int64_t min_version = 0) {
+    const auto seconds = static_cast<double>(timeout.count());
+    if (!wait_for_rollout({store_}, {min_version}, seconds)) return std::nullopt;
     Rollout rollout(length_, width_);
-    const auto summary = store_->take(rollout.arrays(), min_version, timeout);
-    if (!summary) return std::nullopt;
-    rollout.summary = *summary;
+    rollout.summary = store_->take(rollout.arrays());
     return rollout;
   }
 

@@ -94,8 +94,10 @@ TEST(Rollouts, StaleColumnsAreDroppedAndCounted) {
 
 TEST(Rollouts, ArraysOfTheWrongSizeAreRefused) {
   RolloutStore store(RowLayout({{8}, {8}, {}, {8}}), 2, 2, 2);
-  Rollout narrow(2, 1);
-  EXPECT_THROW(store.take(narrow.arrays(), 0, kNoWait), std::invalid_argument);
+  Rollout too_short(1, 2);
+  EXPECT_THROW(store.take(too_short.arrays()), std::invalid_argument);
+  Rollout too_early(2, 2);
+  EXPECT_THROW(store.take(too_early.arrays()), std::invalid_argument);
 }
 
 }  // namespace

@@ -23,8 +23,8 @@ TEST(Wire, ReadsTheBlockAndBothEvents) {
   decode(reply, bytes);
   EXPECT_EQ(load<int64_t>(reply.observation[0] + 16), 3);
   EXPECT_EQ(reply.episodes.envs, (std::vector<uint32_t>{1, 2}));
-  EXPECT_EQ(reply.episode(1).total_reward, 7);
-  EXPECT_EQ(reply.episode(1).length, 9);
+  EXPECT_EQ(episode_at(reply.episodes, 1).total_reward, 7);
+  EXPECT_EQ(episode_at(reply.episodes, 1).length, 9);
   EXPECT_EQ(load<int64_t>(reply.final_observations.arrays[0]), 42);
 
   decode(reply, block("...", {1, 2, 3}));

@@ -42,7 +42,8 @@ def values_of(space, env_index):
 def group_of(env, replaces_envs=False, **kwargs):
     hello = wire.Hello(env_indices=range(3), seeds=range(3))
     members = Members(hello.env_indices, hello.seeds)
-    group = Group(EnvFactory(env, kwargs), hello, members, replaces_envs)
+    members.build(EnvFactory(env, kwargs), ())
+    group = Group(hello, members, replaces_envs)
     group.first_reply(memoryview(bytearray(group.max_reply_size)))
     return group
 

@@ -1,32 +1,23 @@
-"""A copy of the agent answers the pool's batches: beside the learner, or in turn with it."""
+"""Copies of the agents answer the pool's batches: beside the learner, or in turn with it."""
 
 import copy
 import functools
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ClassVar, Protocol
 
 import numpy as np
-import optree
 import torch
 
 from torchbeast import _core
-from torchbeast._core import RolloutSummary
-from torchbeast.acting.acting_copy import ActingCopy
+from torchbeast._core import GameResult, RolloutSummary
 from torchbeast.acting.devices import Devices
-from torchbeast.acting.inference import Batch, Inference, as_acting, non_finite_policy
-from torchbeast.acting.layout import (
-    Layout,
-    as_buffers,
-    in_pool_order,
-    pack_by_env,
-    sizes_in_bytes,
-)
+from torchbeast.acting.inference import as_acting, non_finite_policy
+from torchbeast.acting.policy import ActingPolicy, PolicySpec
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.data import Rollout
-from torchbeast.errors import UsageError
 from torchbeast.fleet.fleet import Fleet
 from torchbeast.learning.compute import Times, span
 from torchbeast.settings.sizes import Share
@@ -36,17 +27,28 @@ _POLL_SECONDS = 0.1
 # How long `close` waits for a call of the agent to return.
 _STOP_SECONDS = 20.0
 
+# A number that comes back with the result of a game, and the policy that plays each player.
+Lineup = tuple[int, Sequence[int]]
+# Takes the seconds to wait. Returns the finished columns of each policy, if one has a rollout.
+_Look = Callable[[float], list[int] | None]
+
 
 class RolloutSource(Protocol):
-    """What a `Learner` needs of whatever steps its envs."""
+    """What a `Learner` needs of whatever steps its envs. Lists have an entry for each policy."""
 
-    def publish(self, version: int) -> None:
-        """Acts with the learner's present weights from now on, and marks those steps `version`."""
+    def publish(self, versions: Sequence[int]) -> None:
+        """Acts with the learner's present weights from now on, and marks those steps `versions`."""
 
-    def next_rollout(
-        self, min_version: int, should_stop: Callable[[], bool]
-    ) -> tuple[Rollout, RolloutSummary] | None:
-        """Waits for a rollout with no older step than `min_version`, or until `should_stop`."""
+    def wait(
+        self, min_versions: Sequence[int], should_stop: Callable[[], bool]
+    ) -> list[int] | None:
+        """Waits until a policy has a whole rollout, or until `should_stop`.
+
+        Returns the columns that each has finished, with no step older than `min_versions`.
+        """
+
+    def take(self, policy: int, waiting: int) -> tuple[Rollout, RolloutSummary | None]:
+        """A rollout of its `waiting` columns. With none, it has no valid step and no summary."""
 
     def take_times(self) -> Times:
         """Where the time since the last call went."""
@@ -63,135 +65,110 @@ class Actor:
 
     def __init__(
         self,
-        agent: Agent,
+        specs: Sequence[PolicySpec],
         fleet: Fleet,
         share: Share,
         unroll_length: int,
         devices: Devices,
-        make_inference: Callable[[ActingCopy, Batch, Devices], Inference] = Inference,
     ) -> None:
-        self._rollout_shape = unroll_length, share.batch_size
-        self._devices, device = devices, devices.acting
-        capacity, env_spaces = len(share.env_ids), fleet.env_spaces()
-        self.copy = ActingCopy(agent, device)
-        self._weights_lock = devices.acting_lock  # Guards the copy's weights and their version.
-        self._version = 0
+        """The policies that learn come first. Until `set_lineups`, each player has its first."""
+        self._fleet, self._devices = fleet, devices
+        self._weights_lock = devices.acting_lock  # Guards the copies' weights and their versions.
         self._has_begun = False
         self._acting_seconds = self._waiting_seconds = 0.0
         self._clock_readings = 0.0, 0.0, 0.0
-
-        storage = unroll_length + 1, capacity + share.queue_limit
-        with as_acting():
-            self._layout = layout = Layout(
-                self.copy.agent, env_spaces, device, devices.needs_pinned_memory, storage
-            )
-        self._store = _core.RolloutStore(
-            observation=sizes_in_bytes(in_pool_order(layout.step)[:2]),
-            action=sizes_in_bytes(layout.action),
-            extras=sizes_in_bytes(layout.extras),
-            state=sizes_in_bytes(layout.state),
-            unroll_length=unroll_length,
-            batch_size=share.batch_size,
-            queue_limit=share.queue_limit,
-        )
-        steps, answers = layout.allocate((layout.step, layout.answer), 1, capacity)
-        state, next_state = layout.allocate((layout.state, layout.state), capacity)
-        self._log_prob = answers[1].numpy()[0]
-        self._pool = _core.ActorPool(
-            self._store,
-            capacity=capacity,
-            steps=as_buffers(in_pool_order(steps)),
-            state=as_buffers(state),
-            answers=as_buffers(answers),
-            next_state=as_buffers(next_state),
-            lockstep=self._is_in_lockstep,
-        )
-        self._fleet = fleet
-        self.inference = make_inference(
-            self.copy, Batch(steps, state, answers, next_state), devices
-        )
+        self.policies = [
+            ActingPolicy(spec, share, unroll_length, devices, self._is_in_lockstep)
+            for spec in specs
+        ]
+        parts = [policy.for_pool for policy in self.policies]
+        self._pool = _core.ActorPool(parts, lockstep=self._is_in_lockstep)
+        if players := specs[0].spaces.players:
+            self.set_lineups([(0, first_lineup(specs, len(players)))])
 
     def set_env_options(self, env_options: bytes) -> None:
         self._fleet.set_env_options(env_options)
 
-    def publish(self, version: int) -> None:
-        """Brings the acting copy up to date, between two batches."""
-        start = time.monotonic()
-        with span("publishing"), self._weights_lock:
-            self._waiting_seconds += time.monotonic() - start
-            if not self.copy.follow_attributes():
-                self.copy.check_same_parameters()
-                self._renew_copy()
-            self.copy.copy_state_to(self.copy.agent)
-            self._version = version
-            self.inference.follow(version)
+    def set_lineups(self, lineups: Sequence[Lineup]) -> None:
+        """Each env takes these in turn, from its next game on."""
+        self._pool.set_lineups(lineups)
+
+    def take_results(self) -> list[GameResult]:
+        """Of the games that have ended since the last call, by env."""
+        return sorted(self._pool.take_results(), key=lambda result: result.env_id)
+
+    def is_playing(self, policy: int) -> bool:
+        """Whether it has a seat in a game that is under way."""
+        return self._pool.is_playing(policy)
+
+    def publish(self, versions: Sequence[int]) -> None:
+        """Brings the copies of the first policies up to date."""
+        for policy, version in enumerate(versions):
+            self.publish_one(policy, version)
         if not self._has_begun:
             self._has_begun = True
             self.take_times()
             self._fleet.attach(self._pool, self._initial_state)
             self._begin()
 
+    def publish_one(self, policy: int, version: int = 0) -> None:
+        """Between two batches."""
+        start = time.monotonic()
+        with span("publishing"), self._weights_lock:
+            self._waiting_seconds += time.monotonic() - start
+            self.policies[policy].publish(version)
+
     def take_times(self) -> Times:
         """Since the last call."""
-        acting_seconds = self._acting_seconds + self.inference.seconds_served
+        acting_seconds = self._acting_seconds + self.policies[0].inference.seconds_served
         now = time.monotonic(), self._waiting_seconds, acting_seconds
         wall, waiting, acting = (a - b for a, b in zip(now, self._clock_readings, strict=True))
         self._clock_readings = now
         return Times(wall, wall - waiting, acting)
 
-    def copy_agent(self) -> Agent:
+    def copy_agent(self, policy: int) -> Agent:
         """With the learner's weights. The learner's own agent cannot be copied under --shard."""
+        acting_copy = self.policies[policy].copy
         with self._weights_lock:
-            agent = copy.deepcopy(self.copy.agent)
-        self.copy.copy_state_to(agent)
+            agent = copy.deepcopy(acting_copy.agent)
+        acting_copy.copy_state_to(agent)
         return agent
 
-    def next_rollout(
-        self, min_version: int, should_stop: Callable[[], bool]
-    ) -> tuple[Rollout, RolloutSummary] | None:
-        """Waits for a rollout, in memory of its own. Raises whatever has ended acting."""
-        rollout = self._layout.allocate_rollout(*self._rollout_shape)
-        take = functools.partial(
-            self._store.take,
-            steps=as_buffers(in_pool_order(rollout.steps)),
-            extras=as_buffers(rollout.extras),
-            decisions=as_buffers((rollout.action, rollout.log_prob, rollout.policy_version)),
-            transitions=as_buffers((rollout.terminated, rollout.valid)),
-            state=as_buffers(rollout.state),
-            env_id=rollout.env_id.numpy(),
-            min_version=min_version,
-        )
+    def wait(
+        self, min_versions: Sequence[int], should_stop: Callable[[], bool]
+    ) -> list[int] | None:
+        """As `RolloutSource.wait`. Raises whatever has ended acting."""
+        stores = [policy.store for policy in self.policies[: len(min_versions)]]
+        look = functools.partial(_core.wait_for_rollout, stores, min_versions)
         while not should_stop():
             self._fleet.raise_if_failed()
             start = time.monotonic()
             with span("waiting for a rollout"):
-                summary = self._work_towards(take)
+                waiting = self._work_towards(look)
             self._waiting_seconds += time.monotonic() - start
-            if summary:
-                return self._devices.for_learning(rollout), summary
+            if waiting:
+                return waiting
         return None
+
+    def take(self, policy: int, waiting: int) -> tuple[Rollout, RolloutSummary | None]:
+        """As `RolloutSource.take`. The rollout has memory of its own."""
+        rollout, summary = self.policies[policy].take(waiting)
+        return self._devices.for_learning(rollout), summary
 
     def close(self) -> None:
         self._pool.close()
         self._fleet.detach()
         # The pool holds the storage and the links, which a closed Learner should not keep.
         if self._end():
-            del self._pool, self._store, self.inference
-
-    def _renew_copy(self) -> None:
-        if not (self.inference.follows_new_layers and self.copy.can_be_renewed):
-            raise UsageError(
-                "The agent's layers, hooks or methods have changed, and acting cannot follow that "
-                "under --shard or CUDA graphs. Make the change in the constructor of an agent of "
-                "your own."
-            )
-        self.copy.renew()
+            del self._pool
+            for policy in self.policies:
+                policy.close()
 
     def _begin(self) -> None:
         pass
 
-    def _work_towards(self, take: Callable[..., RolloutSummary | None]) -> RolloutSummary | None:
-        """Returns `take(timeout=...)`, soon, whether or not there is a rollout."""
+    def _work_towards(self, look: _Look) -> list[int] | None:
+        """Returns the result of a `look`, soon, whether or not there is a rollout."""
         raise NotImplementedError
 
     def _end(self) -> bool:
@@ -200,26 +177,37 @@ class Actor:
 
     def _initial_state(self, num_envs: int) -> bytes:
         """The fleet's thread calls this."""
-        if not optree.tree_leaves(self._layout.state):
+        if not (with_state := [policy for policy in self.policies if policy.has_state]):
             return b""
-        with self._weights_lock, as_acting():
-            return pack_by_env(self.copy.agent.initial_state(num_envs))
+        with self._weights_lock:
+            return b"".join(policy.initial_state(num_envs) for policy in with_state)
 
     def _answer_batch(self, timeout: float = math.inf) -> bool:
         """Waits for a batch, or for `close`. Returns False after that."""
         with span("waiting for envs"):
-            count = self._pool.next_batch(timeout)
-        if not count:
-            return count is not None
+            total = self._pool.next_batch(timeout)
+        if not total:
+            return total is not None
+        asked = [pair for pair in zip(self.policies, self._pool.counts(), strict=True) if pair[1]]
         with span("acting"), self._weights_lock:
-            start, version = time.monotonic(), self._version
-            self.inference.answer(count)
+            start, versions = time.monotonic(), [policy.version for policy in self.policies]
+            for policy, count in asked:
+                policy.inference.answer(count)
             self._devices.finish_acting()
             self._acting_seconds += time.monotonic() - start
-        if not np.isfinite(self._log_prob[:count]).all():
-            raise non_finite_policy()
-        self._pool.answer(version)
+        for policy, count in asked:
+            if not np.isfinite(policy.log_prob[:count]).all():
+                raise non_finite_policy()
+        self._pool.answer(versions)
         return True
+
+
+def first_lineup(specs: Sequence[PolicySpec], num_players: int, start: int = 0) -> list[int]:
+    """For each player, the first policy from `start` on that may play it."""
+    first = {
+        player: at for at in reversed(range(start, len(specs))) for player in specs[at].players
+    }
+    return [first[player] for player in range(num_players)]
 
 
 class ThreadedActor(Actor):
@@ -233,10 +221,10 @@ class ThreadedActor(Actor):
         self._thread = threading.Thread(target=self._run, name="torchbeast acting", daemon=True)
         self._thread.start()
 
-    def _work_towards(self, take: Callable[..., RolloutSummary | None]) -> RolloutSummary | None:
+    def _work_towards(self, look: _Look) -> list[int] | None:
         if self._error:
             raise self._error
-        return take(timeout=_POLL_SECONDS)
+        return look(_POLL_SECONDS)
 
     def _end(self) -> bool:
         if self._thread:
@@ -246,9 +234,10 @@ class ThreadedActor(Actor):
     def _run(self) -> None:
         # A new thread would otherwise let MKL use every core, until torch next sets its count.
         torch.set_num_threads(torch.get_num_threads())
+        first, *others = self.policies
         try:
             with as_acting(), self._devices.acting_stream():
-                while self.inference.serve(self._pool) and self._answer_batch():
+                while (others or first.inference.serve(self._pool)) and self._answer_batch():
                     pass
         except BaseException as error:
             self._error = error
@@ -263,9 +252,9 @@ class TurnTakingActor(Actor):
 
     _is_in_lockstep = True
 
-    def _work_towards(self, take: Callable[..., RolloutSummary | None]) -> RolloutSummary | None:
-        if summary := take(timeout=0):
-            return summary
+    def _work_towards(self, look: _Look) -> list[int] | None:
+        if waiting := look(0):
+            return waiting
         with as_acting(), self._devices.acting_stream():
             self._answer_batch(_POLL_SECONDS)
         return None

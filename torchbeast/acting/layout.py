@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchbeast.agents.agent import Agent
+from torchbeast.agents.critic_keys import blank
 from torchbeast.agents.data import Nest, Rollout, Step
 from torchbeast.envs.spaces import Leaf, flatten_actions, flatten_space
 from torchbeast.envs.values import info_leaves
@@ -53,7 +54,7 @@ class Layout:
         storage: tuple[int, int],
     ) -> None:
         """Refuses a `storage`, of so many rows and columns, that would not fit in memory."""
-        self._pin_memory = pin_memory
+        self._pin_memory, self._observation_space = pin_memory, env_spaces.observation_space
         self.step = _specs_of_step(env_spaces)
         self.action = self.step.last_action
         # Once before the probe, which may itself be too large, and once with its extras.
@@ -76,6 +77,16 @@ class Layout:
             *self.allocate((self.action, _FLOAT, _BOOL, _BOOL, _INT), length, batch_size),
             *self.allocate((self.state, _INT), batch_size),
         )
+
+    def blank_rollout(self, length: int, player: int) -> Rollout:
+        """One column of no env, with no valid step."""
+        rollout = optree.tree_map(torch.zeros_like, self.allocate_rollout(length, 1))
+        steps, (leaves, structure) = rollout.steps, flatten_space(self._observation_space, "")
+        steps.first.fill_(True)
+        steps.player.fill_(player)
+        rollout.env_id.fill_(-1)
+        observation = structure.unflatten([blank(leaf, steps.first) for leaf in leaves])
+        return rollout._replace(steps=steps._replace(observation=observation))
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if self._pin_memory or dtype not in _NUMPY_DTYPES:
@@ -133,16 +144,18 @@ def pack_by_env(state: Nest) -> bytes:
 
 
 def in_pool_order(step: Step) -> Nest:
-    """To the pool, as on the wire, `info` is more leaves of the observation."""
+    """To the pool, `info` and the player are more leaves of the observation."""
     # optree sorts a dict to flatten it, but rebuilds it in the order that it had: the wire's.
-    return step.observation, list(step.info.values()), step.last_action, step.reward, step.first
+    seen = step.observation, list(step.info.values()), step.player
+    return seen, step.last_action, step.reward, step.first
 
 
 def _specs_of_step(env_spaces: EnvSpaces) -> Step:
     action = _specs_of(*flatten_actions(env_spaces.action_space))
     observation = _specs_of(*flatten_space(env_spaces.observation_space, "observation"))
     info = {leaf.name: _spec_of(leaf) for leaf in info_leaves(env_spaces.info_shapes)}
-    return Step(observation, action, _FLOAT, _BOOL, info)  # type: ignore[arg-type]
+    player = _INT if env_spaces.players else None
+    return Step(observation, action, _FLOAT, _BOOL, info, player)  # type: ignore[arg-type]
 
 
 def _spec_of(leaf: Leaf) -> Spec:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from torchbeast.acting.layout import made_up_step, to_device
 from torchbeast.agents.agent import Agent, overrides
+from torchbeast.agents.critic_keys import CriticKeys
 from torchbeast.agents.data import Nest, Rollout, Step
 from torchbeast.agents.distributions import greedily
 from torchbeast.errors import UsageError
@@ -51,6 +52,28 @@ def make_greedy(agent: Agent, env_spaces: EnvSpaces, device: torch.device) -> No
                 )
             if call and time.monotonic() > deadline:
                 break
+
+
+def check_ignores_critic_keys(agent: Agent, env_spaces: EnvSpaces, device: torch.device) -> None:
+    """A trained policy gets blanks for those keys, so it must not read them."""
+    keys = CriticKeys.of(agent, env_spaces.is_wrapped)
+    if not keys.keys:
+        return
+    probe = copy.deepcopy(agent).eval()
+    step, state = _inputs(probe, env_spaces, device)
+    blanked = step._replace(observation=keys.fill_in(keys.hide(step.observation), step.first))
+
+    def answer(step: Step) -> list[Tensor]:
+        with forked_rng(device), torch.inference_mode():
+            (action, log_prob, _), _ = probe.act(*optree.tree_map(torch.clone, (step, state)))
+        return optree.tree_leaves((action, log_prob))
+
+    first, again, without = map(answer, (step, step, blanked))
+    if all(map(_are_equal, first, again)) and not all(map(_are_equal, first, without)):
+        raise UsageError(
+            f"The policy of {type(agent).__name__} reads {', '.join(keys.keys)}, which only its "
+            "value may see. Keep config.critic_keys out of the policy's input, or drop the flag."
+        )
 
 
 def has_diverged(agent: Agent, rollout: Rollout | None, device: torch.device) -> bool:

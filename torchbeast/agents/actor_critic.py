@@ -1,20 +1,23 @@
 """The stock agent, and the choice between it and a user's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from gymnasium import Space
+import torch
+from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from torchbeast.agents.agent import Agent
+from torchbeast.agents.critic_keys import CriticKeys
 from torchbeast.agents.data import Nest, Output, Step
-from torchbeast.agents.networks import choose_network
+from torchbeast.agents.networks import CentralValue, choose_network
 from torchbeast.agents.policy_head import PolicyHead, action_mask_of
 from torchbeast.agents.recurrence import unroll
 from torchbeast.envs.images import mark_images, reading_images
 from torchbeast.errors import UsageError
 from torchbeast.importing import check_arguments, import_callable, name_of
 from torchbeast.settings.config import Config
+from torchbeast.settings.policies import Teams, agents_by_policy
 
 
 class ActorCritic(Agent):
@@ -25,6 +28,7 @@ class ActorCritic(Agent):
     """
 
     static = True
+    baseline: Any  # A Linear, unless the value is central.
 
     def __init__(
         self,
@@ -34,9 +38,27 @@ class ActorCritic(Agent):
         **options: Any,
     ) -> None:
         super().__init__(observation_space, action_space, config)
-        network: Any = choose_network(config.network, observation_space)
-        check_arguments(network, 1, options, "--agent_kwargs")
-        self._network = network(self, **options)
+        self._critic_keys = keys = CriticKeys(observation_space, config.critic_keys)
+        # The other networks take one image and nothing else.
+        self._sees_player = len(config.players) > 1 and config.network in ("auto", "normed", "mlp")
+        player = [spaces.Discrete(len(config.players))] if self._sees_player else []
+        visible = spaces.Tuple([keys.visible, *player]) if player else keys.visible
+        network: Any = choose_network(config.network, visible)
+        check_arguments(network, 2, options, "--agent_kwargs")
+        if keys.keys and options.setdefault("separate_value", False):
+            raise UsageError(
+                "With --critic_keys the value has its own layers. Drop separate_value."
+            )
+        self._network = network(self, visible, **options)
+        self.central_value: CentralValue | None = None
+        if keys.keys:
+            whole = spaces.Tuple([observation_space, *player]) if player else observation_space
+            sizes = [2 * size for size in options.get("hidden_sizes") or (64, 64)]
+            memory_size = self.core.hidden_size if self.core else 0
+            self.central_value, self.baseline = (
+                CentralValue(whole, config, sizes, memory_size),
+                None,
+            )
 
     def initial_state(self, batch_size: int) -> Nest:
         """(h, c), each [B, layers, hidden]; () without an LSTM."""
@@ -47,11 +69,28 @@ class ActorCritic(Agent):
 
     def forward(self, step: Step, state: Nest) -> tuple[Output, Nest]:
         """Answers `step` [T, B, ...]. The policy heeds an `action_mask`."""
-        hidden, for_value = self._network.features(self, step)
+        seen = step
+        if self._critic_keys.keys:
+            seen = seen._replace(observation=self._critic_keys.hide(step.observation))
+        if self._sees_player:
+            seen = seen._replace(observation=(seen.observation, step.player))
+        hidden, for_value = self._network.features(self, seen)
         if self.core is not None:
             hidden, state = unroll(self._lstm_row, hidden, step.first, state, self.initial_state(1))
-        value = self.baseline(hidden if for_value is None else for_value).squeeze(-1)
-        return Output(self.policy(hidden, action_mask_of(step)), value), state
+        if self.baseline is not None:
+            value = self.baseline(hidden if for_value is None else for_value)
+        elif self.central_value is not None:
+            whole = (step.observation, step.player) if self._sees_player else step.observation
+            value = self.central_value(whole, [hidden] * (self.core is not None))
+        else:
+            value = torch.zeros_like(hidden[..., :1])
+        return Output(self.policy(hidden, action_mask_of(step)), value.squeeze(-1)), state
+
+    def _drop_critic(self) -> None:
+        """Under --critic_keys, leaves only what the policy needs. The value is then zero."""
+        self.central_value = None
+        if self.normalizers is not None:
+            self.normalizers.forget(self._critic_keys.keys)
 
     def _standardizes_any_box(self) -> bool:
         return self.config.network == "normed"
@@ -79,7 +118,7 @@ def build_agent(
 ) -> Agent:
     """Calls `make`, or else the config's --agent, or else builds the stock agent."""
     mark_images(observation_space, config.channels)
-    make = make or custom_agent(config) or ActorCritic
+    make = make or (import_callable(config.agent, "--agent") if config.agent else ActorCritic)
     check_arguments(make, 3, config.agent_kwargs, "--agent_kwargs")
     with reading_images(config.channels):
         agent = make(observation_space, action_space, config, **config.agent_kwargs)
@@ -88,8 +127,15 @@ def build_agent(
     return agent
 
 
-def custom_agent(config: Config) -> Callable[..., Agent] | None:
-    return import_callable(config.agent, "--agent") if config.agent else None
+def makers_of(
+    agent: Any, teams: Teams, players: Sequence[str]
+) -> list[Callable[..., Agent] | None]:
+    """For each policy, the class or function that `agent` names, or None for the stock agent."""
+    sources = agents_by_policy(agent, teams, players).values()
+    return [
+        import_callable(it, "--agent") if it and isinstance(it, str) else it or None
+        for it in sources
+    ]
 
 
 def name_for_log(agent: Agent) -> str:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchbeast.agents.distributions import Policy
+from torchbeast.errors import UsageError
 from torchbeast.learning.ppo import Anchor
 
 # A tensor, or tuples, lists and dicts of tensors to any depth. None and () have no leaves.
@@ -23,6 +24,7 @@ class Step(NamedTuple):
     reward: Tensor  # Its result; zero after an invalid step.
     first: Tensor  # Whether the row opens an episode.
     info: dict[str, Tensor]  # For each of --info_keys: `key`, zero unless `_key` is true.
+    player: Tensor | None = None  # Its place in `config.players`, if the env has players.
 
 
 class Output(NamedTuple):
@@ -46,10 +48,11 @@ class Rollout(NamedTuple):
     state: Nest  # [B, ...], before row 0.
     env_id: Tensor  # [B]
     anchor: Anchor | None = None  # Private. An update sets it for --loss ppo.
+    policy: str | None = None  # Whose columns these are, if the run has several policies.
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "Rollout":
         """The same rollout, with every leaf on `device`."""
-        return optree.tree_map(lambda leaf: leaf.to(device, non_blocking=non_blocking), self)
+        return _map_columns(lambda _, leaf: leaf.to(device, non_blocking=non_blocking), self)
 
     def columns(self, index: slice | Sequence[int] | Tensor) -> "Rollout":
         """The rollout of some columns, chosen by a slice, positions or a mask."""
@@ -57,15 +60,19 @@ class Rollout(NamedTuple):
 
     @staticmethod
     def cat(rollouts: Sequence["Rollout"]) -> "Rollout":
-        """Joins rollouts of one length along B."""
+        """Joins rollouts of one length, and of one policy, along B."""
+        if len({rollout.policy for rollout in rollouts}) > 1:
+            raise UsageError("These rollouts are of different policies, so they cannot be joined.")
         return _map_columns(lambda dim, *leaves: torch.cat(leaves, dim), *rollouts)
 
 
 def _map_columns(function: Any, *rollouts: Rollout) -> Rollout:
     """Calls `function(dim, *leaves)` on matching leaves, where `dim` is the dimension of B."""
-    return Rollout._make(
-        optree.tree_map(
+    fields = {
+        name: optree.tree_map(
             functools.partial(function, 0 if name in ("state", "env_id") else 1), *nests
         )
         for name, *nests in zip(Rollout._fields, *rollouts, strict=True)
-    )
+        if name != "policy"
+    }
+    return Rollout(**fields, policy=rollouts[0].policy)

@@ -23,6 +23,7 @@ from torchbeast.agents.policy_head import start_even
 from torchbeast.envs.images import SMALLEST_NATURE_SIDE, SMALLEST_SIDE, image_side
 from torchbeast.envs.spaces import flatten_actions, flatten_space, has_box
 from torchbeast.errors import UsageError
+from torchbeast.settings.config import Config
 
 # For the policy, and for the value if it has layers of its own. Each is [T, B, F].
 Features = tuple[Tensor, Tensor | None]
@@ -33,7 +34,8 @@ _FIRST_DEVIATION = 0.5
 class Network:
     """Its constructor adds layers and heads to an `ActorCritic`, and `features` runs the layers.
 
-    They are the agent's own attributes, so that their names and order are those of checkpoints.
+    `space` is what the policy sees. The layers are the agent's own attributes, so that their names
+    and order are those of checkpoints.
     """
 
     smallest_side = 0  # Of the image that it needs.
@@ -54,6 +56,7 @@ class NormedMlp(Network):
     def __init__(
         self,
         agent: Any,
+        space: Space[Any],
         hidden_sizes: Sequence[int] | None = None,
         separate_value: bool | None = None,
         layer_norm: bool = True,
@@ -63,7 +66,7 @@ class NormedMlp(Network):
             hidden_sizes = (128,) if use_lstm else (64, 64)
         check_hidden_sizes(hidden_sizes)
         _check_separate_value(separate_value, use_lstm)
-        leaves, self._structure = flatten_space(agent.observation_space, "observation")
+        leaves, self._structure = flatten_space(space, "observation")
         if agent.config.normalize_observations:
             leaves = standardized_leaves(leaves)
         agent.leaves = nn.ModuleList(map(leaf_encoder, leaves))
@@ -98,6 +101,7 @@ class Mlp(Network):
     def __init__(
         self,
         agent: Any,
+        space: Space[Any],
         hidden_sizes: Sequence[int] = (64, 64),
         separate_value: bool | None = None,
     ) -> None:
@@ -105,7 +109,7 @@ class Mlp(Network):
         if separate_value is None:
             separate_value = has_box(agent.action_space) and not agent.config.use_lstm
         convolve = agent.config.network != "mlp"
-        make = functools.partial(Encoder, agent.observation_space, hidden_sizes, convolve=convolve)
+        make = functools.partial(Encoder, space, hidden_sizes, convolve=convolve)
         agent.encoder = make()
         agent.value_encoder = make() if separate_value else None
         agent._add_heads(agent.encoder.size, lstm_size=agent.encoder.size)
@@ -122,9 +126,9 @@ class SmallConv(Network):
 
     smallest_side = SMALLEST_SIDE
 
-    def __init__(self, agent: Any, layer_norm: bool = True) -> None:
+    def __init__(self, agent: Any, space: Space[Any], layer_norm: bool = True) -> None:
         self._has_norms = layer_norm
-        agent.images = images = ImageInput(agent.observation_space)
+        agent.images = images = ImageInput(space)
         agent.conv = nn.Conv2d(images.channels, 16, 3)
         agent.fc = nn.Linear(16 * (images.height - 2) * (images.width - 2), 128)
         agent._add_heads(128, lstm_size=128)
@@ -147,8 +151,8 @@ class NatureCnn(Network):
 
     smallest_side = SMALLEST_NATURE_SIDE
 
-    def __init__(self, agent: Any) -> None:
-        agent.images = images = ImageInput(agent.observation_space)
+    def __init__(self, agent: Any, space: Space[Any]) -> None:
+        agent.images = images = ImageInput(space)
         agent.conv1 = nn.Conv2d(images.channels, 32, 8, stride=4)
         agent.conv2 = nn.Conv2d(32, 64, 4, stride=2)
         agent.conv3 = nn.Conv2d(64, 64, 3)
@@ -176,8 +180,8 @@ class ImpalaResNet(Network):
 
     smallest_side = 1
 
-    def __init__(self, agent: Any) -> None:
-        agent.images = images = ImageInput(agent.observation_space)
+    def __init__(self, agent: Any, space: Space[Any]) -> None:
+        agent.images = images = ImageInput(space)
         widths = (16, 32, 32)
         agent.feat_convs = nn.ModuleList(map(_halving_conv, (images.channels, *widths), widths))
         agent.resnet1 = nn.ModuleList(map(_residual_branch, widths))
@@ -196,6 +200,29 @@ class ImpalaResNet(Network):
             return hidden.relu().flatten(1)
 
         return _dense_with_reward(agent.fc, agent.images(convolve, step.observation), step), None
+
+
+class CentralValue(nn.Module):
+    """A value that sees what the policy does not: a `space` of its own, and any `memory_size`."""
+
+    def __init__(
+        self, space: Space[Any], config: Config, hidden_sizes: Sequence[int], memory_size: int
+    ) -> None:
+        super().__init__()
+        leaves, self._structure = flatten_space(space, "observation")
+        if config.normalize_observations:
+            leaves = standardized_leaves(leaves, any_box=config.network == "normed")
+        self.leaves = nn.ModuleList(parts := list(map(leaf_encoder, leaves)))
+        sizes = [memory_size + sum(part.size for part in parts), *hidden_sizes]
+        self.layers = _relu_layers(sizes, layer_norm=True)
+        self.head = nn.Linear(sizes[-1], 1)
+        start_even(self.head)
+
+    def forward(self, observation: Any, memory: Sequence[Tensor]) -> Tensor:
+        """Maps leaves [T, B, ...], and none or one of `memory` [T, B, F], to [T, B, 1]."""
+        values = self._structure.flatten_up_to(observation)
+        parts = [encode(value) for encode, value in zip(self.leaves, values, strict=True)]
+        return self.head(self.layers(torch.cat([*parts, *memory], -1)))
 
 
 _NETWORKS: dict[str, type[Network]] = {

@@ -9,7 +9,6 @@ from gymnasium import Space, spaces
 from torch import Tensor, nn
 
 from torchbeast.agents.data import Nest, Rollout
-from torchbeast.agents.policy_head import MASK_KEY
 from torchbeast.collective.joining import world
 from torchbeast.envs.images import (
     SMALLEST_NATURE_SIDE,
@@ -17,7 +16,7 @@ from torchbeast.envs.images import (
     image_side,
     layout_of,
 )
-from torchbeast.envs.spaces import Leaf, flatten_space
+from torchbeast.envs.spaces import MASK_KEY, Leaf, flatten_space
 
 LIMIT = 10.0
 _EPSILON = 1e-8
@@ -109,14 +108,19 @@ def has_units(leaf: Leaf) -> bool:
     return isinstance(leaf.space, spaces.Box) and not (is_mask or is_pixels or leaf.dtype == bool)
 
 
-def standardized_leaves(leaves: Sequence[Leaf]) -> list[Leaf]:
-    """`leaves` as they come out of the `Normalizers` for any Box."""
+def is_standardized(leaf: Leaf, any_box: bool) -> bool:
+    """Whether the `Normalizers` change it."""
+    return has_units(leaf) and (any_box or leaf.dtype.kind == "f")
+
+
+def standardized_leaves(leaves: Sequence[Leaf], any_box: bool = True) -> list[Leaf]:
+    """`leaves` as they come out of the `Normalizers`."""
 
     def as_floats(leaf: Leaf) -> Leaf:
         space = spaces.Box(-LIMIT, LIMIT, leaf.shape)
         return leaf._replace(space=space, dtype=np.dtype(np.float32))
 
-    return [as_floats(leaf) if has_units(leaf) else leaf for leaf in leaves]
+    return [as_floats(leaf) if is_standardized(leaf, any_box) else leaf for leaf in leaves]
 
 
 class Normalizers(nn.Module):
@@ -131,19 +135,25 @@ class Normalizers(nn.Module):
         if observation_space is not None:
             leaves, self._structure = flatten_space(observation_space, "observation")
             for position, leaf in enumerate(leaves):
-                if has_units(leaf) and (any_box or leaf.dtype.kind == "f"):
+                if is_standardized(leaf, any_box):
                     norm = _AnyUnitNorm(leaf) if any_box else RunningNorm(leaf.shape)
                     self.observations[str(position)] = norm
         self.returns = None if discount is None else RunningNorm()
         self.discount = discount
-        # By env, so far in its episode. Not saved, because a resume starts new episodes.
-        self._running_returns: dict[int, float] = {}
+        # By env and player, so far in its episode. Not saved: a resume starts new episodes.
+        self._running_returns: dict[tuple[int, int], float] = {}
 
     def observation(self, observation: Nest) -> Nest:
         leaves = self._structure.flatten_up_to(observation)
         for position, norm in self.observations.items():
             leaves[int(position)] = norm(leaves[int(position)])
         return self._structure.unflatten(leaves)
+
+    def forget(self, keys: Sequence[str]) -> None:
+        """From now on these keys of a Dict observation stay as they are."""
+        for position in list(self.observations if keys else ()):
+            if self._structure.paths()[int(position)][0] in keys:
+                del self.observations[position]
 
     def reward(self, reward: Tensor) -> Tensor:
         """Divides by the root mean square of the discounted return, so that values are near 1."""
@@ -174,7 +184,9 @@ class Normalizers(nn.Module):
             returns[t] += decay[t] * returns[t - 1]
         weights = decay.cumprod(0)
         # One env may have several columns here, and they are in order.
-        for column, env in enumerate(rollout.env_id.tolist()):
-            returns[:, column] += weights[:, column] * self._running_returns.get(env, 0.0)
-            self._running_returns[env] = returns[-1, column]
+        envs, players = rollout.env_id.tolist(), rollout.steps.player
+        seats = zip(envs, [0] * len(envs) if players is None else players[0].tolist(), strict=True)
+        for column, seat in enumerate(seats):
+            returns[:, column] += weights[:, column] * self._running_returns.get(seat, 0.0)
+            self._running_returns[seat] = returns[-1, column]
         return torch.from_numpy(returns)

@@ -19,10 +19,9 @@ from torchbeast.agents.distributions import (
     Policy,
     multi_categorical,
 )
-from torchbeast.envs.spaces import Leaf, choices_of, flatten_actions
+from torchbeast.envs.spaces import MASK_KEY, Leaf, choices_of, flatten_actions
 from torchbeast.errors import UsageError
 
-MASK_KEY = "action_mask"
 # From 1, a third of all actions are clipped, and HalfCheetah settles on a far slower gait.
 _FIRST_DEVIATION = 0.3
 

@@ -15,6 +15,7 @@ from gymnasium.vector import VectorEnv
 
 from torchbeast.envs import atari
 from torchbeast.envs.atari import DrawnAtari
+from torchbeast.envs.games import Game, as_game
 from torchbeast.envs.old_gym import FromOldApi, Mock, has_old_api
 from torchbeast.envs.registry import PackedRegistry, find_spec, portable
 from torchbeast.errors import UsageError
@@ -31,7 +32,7 @@ MAX_TASKS = 1024
 # The tasks take turns this often over the indices, so that each server and learner has them all.
 _TURNS = 8
 
-AnyEnv = gymnasium.Env[Any, Any] | VectorEnv[Any, Any, Any]
+AnyEnv = gymnasium.Env[Any, Any] | VectorEnv[Any, Any, Any] | Game
 OneSource = str | Callable[..., Any]
 EnvSource = OneSource | Sequence[OneSource]
 
@@ -174,12 +175,14 @@ class EnvFactory:
             raise missing_package(error, f"--env {self.name}") from None
         except gymnasium.error.DependencyNotInstalled as error:
             raise UsageError(f"--env {self.name}: {' '.join(str(error).split())}") from None
+        if game := as_game(env):
+            return game
         if has_old_api(env):
             return FromOldApi(env, seed)
         if not isinstance(env, gymnasium.Env | VectorEnv):
             raise UsageError(
                 f"--env {self.name} returned a {type(env).__name__}. "
-                "It must return a gymnasium.Env or a gymnasium.vector.VectorEnv."
+                "It must return a gymnasium.Env, a gymnasium.vector.VectorEnv or a PettingZoo env."
             )
         return env
 

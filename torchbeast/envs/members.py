@@ -17,6 +17,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from torchbeast.envs.factory import AnyEnv, EnvFactory
 from torchbeast.envs.faults import ENV_EXCEPTIONS, env_raised
+from torchbeast.envs.games import Game
 from torchbeast.envs.spaces import AnySpace, holdable_part
 from torchbeast.envs.steppers import Block, NativeVectorEnv, Options, SingleEnvs, Stepper
 from torchbeast.envs.values import ActionFormat, InfoFormat, ObservationFormat
@@ -55,8 +56,8 @@ class Members:
         self._envs: dict[int, AnyEnv] = {}
         self._factories: list[EnvFactory] = []  # By position.
 
-    def build(self, factory: EnvFactory, tasks: Sequence[int]) -> tuple[AnySpace, AnySpace]:
-        """Returns the observation space and the action space, which all must share."""
+    def build(self, factory: EnvFactory, tasks: Sequence[int]) -> None:
+        """Sets `spaces`, which all must share: those of observations and actions, by player."""
         factories, built = factory.split(), 0
         if max(tasks, default=0) >= len(factories):
             raise UsageError(f"It has fewer tasks than the run: {factory.name}. Fix its --env.")
@@ -75,16 +76,21 @@ class Members:
                         f"{count} times a multiple of the groups: --groups_per_server a server, "
                         "or 8 in deterministic training."
                     )
-        self._firsts, self._spaces = list(self._envs), self._spaces_of(self._envs[0])
+        self._firsts, self.spaces = list(self._envs), self._spaces_of(self._envs[0])
+        self.players = _players_of(self._envs[0])
         for first in self._envs:
             self._check_spaces(first)
-        return self._spaces
+
+    def game_at(self, position: int) -> Game:
+        game = self._envs[position]
+        assert isinstance(game, Game)
+        return game
 
     def steppers(
         self, observations: ObservationFormat, actions: ActionFormat, options: Options
     ) -> list[tuple[Stepper, slice]]:
         self._formats = observations, actions, options
-        singles = [env for env in self._envs.values() if not isinstance(env, VectorEnv)]
+        singles = [env for env in self._envs.values() if isinstance(env, Env)]
         if len(singles) == len(self.env_indices):
             all_of_them = SingleEnvs(singles, self.env_indices, *self._formats)
             self._steppers: list[tuple[Stepper, slice]] = [(all_of_them, slice(0, len(singles)))]
@@ -95,8 +101,8 @@ class Members:
     def first_of(self, position: int) -> int:
         return self._firsts[bisect.bisect(self._firsts, position) - 1]
 
-    def rebuild(self, first: int, block: Block, infos: InfoFormat) -> None:
-        """Replaces a member, and writes its reset. A vector env goes whole: ale-py can hang."""
+    def remake(self, first: int) -> AnyEnv:
+        """Replaces a member, with new `seeds`. A vector env goes whole: ale-py can hang."""
         part = self._part_at(first)
         self._close(first)
         self.seeds[part] = map(replacement_seed, self.seeds[part], self.env_indices[part])
@@ -106,7 +112,11 @@ class Members:
             raise UsageError(
                 f"--env {self._factories[first].name} must make vector envs of one size."
             )
+        return env
 
+    def rebuild(self, first: int, block: Block, infos: InfoFormat) -> None:
+        """Replaces a single-agent member, and writes its reset."""
+        env, part = self.remake(first), self._part_at(first)
         own = block.envs(part)
         resets = self._own_stepper(first)[0].reset(self.seeds[part], own.observation, infos.keys)
         for position, info in enumerate(resets):
@@ -154,25 +164,44 @@ class Members:
         env, part = self._envs[first], self._part_at(first)
         if isinstance(env, VectorEnv):
             return NativeVectorEnv(env, self.env_indices[part], *self._formats), part
+        assert isinstance(env, Env)
         return SingleEnvs([env], self.env_indices[part], *self._formats), part
 
     def _check_spaces(self, first: int) -> None:
-        if (other := self._spaces_of(self._envs[first])) != self._spaces:
+        env, names = self._envs[first], (self._factories[0].name, self._factories[first].name)
+        if (players := _players_of(env)) != self.players:
             raise UsageError(
-                f"All envs must have the same spaces, but {self._factories[0].name} has "
-                f"{self._spaces} and {self._factories[first].name} has {other}."
+                f"All envs must have the same players, but {names[0]} has "
+                f"{list(self.players)} and {names[1]} has {list(players)}."
             )
+        for ours, other in zip(self.spaces, self._spaces_of(env), strict=True):
+            if other != ours:
+                raise UsageError(
+                    f"All envs must have the same spaces, but {names[0]} has {ours} and "
+                    f"{names[1]} has {other}."
+                )
 
-    def _spaces_of(self, env: AnyEnv) -> tuple[AnySpace, AnySpace]:
+    def _spaces_of(self, env: AnyEnv) -> list[tuple[AnySpace, AnySpace]]:
         prefix = "single_" * isinstance(env, VectorEnv)
         try:
-            observations, actions = (getattr(env, f"{prefix}{x}_space") for x in _SPACES)
-        except AttributeError as error:
+            declared: Any = (
+                env.spaces()
+                if isinstance(env, Game)
+                else [[getattr(env, f"{prefix}{x}_space") for x in _SPACES]]
+            )
+        except (AttributeError, KeyError) as error:
             raise UsageError(f"{error}. An env's constructor must set its spaces.") from None
-        observations, left_out = holdable_part(observations)
+        return [(self._holdable(observations), actions) for observations, actions in declared]
+
+    def _holdable(self, space: AnySpace) -> AnySpace:
+        kept, left_out = holdable_part(space)
         for name in left_out:
             self.notes[f"The agent does not see {name}, because no tensor can hold it."] = None
-        return observations, actions
+        return kept
+
+
+def _players_of(env: AnyEnv) -> tuple[str, ...]:
+    return env.players if isinstance(env, Game) else ()
 
 
 def _count_of(env: AnyEnv) -> int:

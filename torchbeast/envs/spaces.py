@@ -15,6 +15,10 @@ Array = NDArray[Any]
 
 AnySpace = Space[Any]
 
+MASK_KEY = "action_mask"
+# Where a player's observation gets its env's `state()`, and where it goes itself if it is no Dict.
+STATE_KEY, OWN_KEY = "state", "observation"
+
 # Protocol Buffers stop at 100 nested messages, and a Dict takes three.
 MAX_DEPTH = 30
 

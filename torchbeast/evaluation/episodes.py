@@ -3,7 +3,7 @@
 import contextlib
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +13,11 @@ from torch import Tensor
 from torchbeast._core import RolloutSummary
 from torchbeast.acting.actor import TurnTakingActor
 from torchbeast.acting.devices import Devices
+from torchbeast.acting.policy import PolicySpec
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.data import Rollout
 from torchbeast.envs.factory import EnvFactory, Tasks
-from torchbeast.errors import EnvError
+from torchbeast.errors import EnvError, UsageError
 from torchbeast.fleet.events import Events, last_line
 from torchbeast.fleet.fleet import Fleet
 from torchbeast.fleet.handshake import EnvSpaces
@@ -54,57 +55,71 @@ FIRST_SEED_KEY = 2**31
 _POLL_SECONDS = 0.1
 
 
+Hear = Callable[[Events], bool]  # Gets the fleet's events, and may return True to stop.
+
+
 def play(
-    evaluation: Evaluation, make_agent: Callable[[EnvSpaces], Agent], hear: Callable[[Events], bool]
+    evaluation: Evaluation, make_agent: Callable[[EnvSpaces], Agent], hear: Hear
 ) -> list[Episode] | None:
-    """`hear` gets the fleet's events, and may return True to stop. The result is then None."""
-    size = len(evaluation.env_ids)
-    # Training's servers may be listening on --pipes_basename.
-    config = evaluation.config.model_copy(
-        update={"episodic_life": False, "deterministic": False, "pipes_basename": None}
-    )
-    share = Share(
-        evaluation.env_ids,
-        size,
-        2 * size,
-        evaluation.cores,
-        evaluation.tasks,
-        0,
-        evaluation.vector_size,
-    )
-    counter = _EpisodeCounter(
-        evaluation.env_ids, evaluation.episodes_each, config.eval_max_episode_steps
-    )
+    """For a single-agent env. The result is None if `hear` has stopped it."""
+
+    def make_specs(env: EnvSpaces) -> list[PolicySpec]:
+        if env.players:
+            raise UsageError("This env has players, and the run's env had none.")
+        return [PolicySpec(make_agent(env), env)]
+
+    max_steps = evaluation.config.eval_max_episode_steps
+    counter = _EpisodeCounter(evaluation.env_ids, evaluation.episodes_each, max_steps)
     # Not every env can be reset in mid-episode. When only those that were cut remain, all restart.
-    for start in range(evaluation.episodes_each if size else 0):
-        with contextlib.ExitStack() as parts:
-            fleet = Fleet(config, share, evaluation.factory, FIRST_SEED_KEY + start)
-            parts.callback(fleet.close)
-            while not fleet.wait_for_env_spaces(_POLL_SECONDS):
-                if hear(fleet.event_log.take()):
-                    return None
-            agent = make_agent(fleet.env_spaces())
-            # With one step a rollout, an episode's end and its cut cannot change places.
-            actor = TurnTakingActor(agent, fleet, share, 1, Devices(evaluation.device))
-            parts.callback(actor.close)
-            actor.publish(0)
-            if not _fill(counter, actor, fleet, hear):
+    for start in range(evaluation.episodes_each if evaluation.env_ids else 0):
+        with acting_on(evaluation, start, make_specs, hear) as started:
+            if not started:
+                return None
+            started[0].publish([0])
+            if not _fill(counter, *started, hear):
                 return None
         if counter.is_full:
             break
     return counter.episodes
 
 
-def _fill(
-    counter: "_EpisodeCounter", actor: TurnTakingActor, fleet: Fleet, hear: Callable[[Events], bool]
-) -> bool:
+@contextlib.contextmanager
+def acting_on(
+    evaluation: Evaluation,
+    start: int,
+    make_specs: Callable[[EnvSpaces], Sequence[PolicySpec]],
+    hear: Hear,
+) -> Iterator[tuple[TurnTakingActor, Fleet] | None]:
+    """Starts a fleet, with other seeds for each `start`. Yields None if `hear` has stopped it."""
+    config, factory, tasks, env_ids, _, cores, device, vector_size = evaluation
+    # Training's servers may be listening on --pipes_basename.
+    config = config.model_copy(
+        update={"episodic_life": False, "deterministic": False, "pipes_basename": None}
+    )
+    share = Share(env_ids, len(env_ids), len(env_ids), cores, tasks, 0, vector_size)
+    with contextlib.ExitStack() as parts:
+        fleet = Fleet(config, share, factory, FIRST_SEED_KEY + start, config.eval_max_episode_steps)
+        parts.callback(fleet.close)
+        while not fleet.wait_for_env_spaces(_POLL_SECONDS):
+            if hear(fleet.event_log.take()):
+                yield None
+                return
+        # With one step a rollout, an episode's end and its cut cannot change places.
+        actor = TurnTakingActor(make_specs(fleet.env_spaces()), fleet, share, 1, Devices(device))
+        parts.callback(actor.close)
+        # The envs of a remote server that is down wait for it, and so does the score.
+        fleet.expect_every_server()
+        yield actor, fleet
+
+
+def _fill(counter: "_EpisodeCounter", actor: TurnTakingActor, fleet: Fleet, hear: Hear) -> bool:
     counter.begin()
-    # The envs of a remote server that is down wait for it, and so does the score.
-    fleet.expect_every_server()
     while counter.is_playing:
-        if not (taken := actor.next_rollout(0, lambda: hear(fleet.event_log.take()))):
+        if not (waiting := actor.wait([0], lambda: hear(fleet.event_log.take()))):
             return False
-        counter.add(*taken)
+        rollout, summary = actor.take(0, waiting[0])
+        assert summary
+        counter.add(rollout, summary)
         if counter.has_unexplained_losses:
             counter.explain_losses(fleet.last_fault())
     return not hear(fleet.event_log.take())

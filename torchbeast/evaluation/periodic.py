@@ -8,15 +8,18 @@ from typing import Any, Literal
 import torch
 
 from torchbeast.acting.actor import Actor
+from torchbeast.acting.policy import PolicySpec
 from torchbeast.acting.probes import set_greedy
 from torchbeast.collective.group import Group, gather_json
 from torchbeast.collective.meeting import share_of
 from torchbeast.envs.factory import EnvFactory, Tasks
 from torchbeast.errors import EnvError, UsageError
 from torchbeast.evaluation.episodes import Episode, Evaluation, count_envs, play, summarise
+from torchbeast.evaluation.games import RATES, Played, play_games, summarise_games
 from torchbeast.fleet.events import Events
 from torchbeast.fleet.fleet import Fleet
 from torchbeast.learning.compute import forked_rng
+from torchbeast.players.opponents import RANDOM, Entrant
 from torchbeast.settings.config import Config
 
 _ROLL_CALL_SECONDS = 1.0
@@ -40,8 +43,10 @@ class Evaluator:
         """`actor` and `fleet` are those of training."""
         self._actor, self._learners = actor, learners
         self._fleet, self._event_log = fleet, fleet.event_log
+        self._players = fleet.env_spaces().players
         size = max(gather_json(learners, fleet.vector_size))
         count, episodes_each = count_envs(config, size)
+        self._count = count
         # Simulators take ports by index, so these come after those of training.
         first, own = config.num_actors, share_of(count // size, learners.rank, learners.size)
         self._tasks = Tasks.of_run(config.env, range(first, first + count), size)
@@ -67,9 +72,13 @@ class Evaluator:
             return {}
         if "stopped" in states:
             return None
-        parts = gather_json(self._learners, episodes)
+        played = [each for part in gather_json(self._learners, episodes) for each in part]
         try:
-            score = summarise([Episode(*each) for part in parts for each in part], self._tasks)
+            if self._players:
+                games = [Played(*each) for each in played]
+                score = summarise_games(games, self._tasks, self._players)
+            else:
+                score = summarise([Episode(*each) for each in played], self._tasks)
         except EnvError as error:
             self._warn_of(error)
             return {}
@@ -81,15 +90,20 @@ class Evaluator:
     def _warn_of(self, error: Exception) -> None:
         self._event_log.say(logging.WARNING, f"Evaluation failed. {error}")
 
-    def _play(self, should_stop: Callable[[], bool]) -> list[Episode] | None:
+    def _play(self, should_stop: Callable[[], bool]) -> list[Episode] | list[Played] | None:
         def hear(events: Events) -> bool:
             for level, text in events.messages:
                 self._event_log.say(level, f"In evaluation: {text}")
             return should_stop()
 
-        agent, evaluation = self._actor.copy_agent(), self._evaluation
-        if evaluation.config.eval_greedy:
-            set_greedy(agent)
+        evaluation, config = self._evaluation, self._evaluation.config
+        specs = [
+            PolicySpec(self._actor.copy_agent(at), *policy.spec[1:3], learns=False)
+            for at, policy in enumerate(self._actor.policies)
+            if policy.spec.learns
+        ]
+        for spec in specs * config.eval_greedy:
+            set_greedy(spec.agent)
         # The envs of a server that is down would never play.
         if evaluation.config.env_servers and (live := self._fleet.live_servers()):
             evaluation = evaluation._replace(
@@ -97,7 +111,12 @@ class Evaluator:
             )
         # Otherwise acting is drawing from the same stream meanwhile, and must not be set back.
         with forked_rng(evaluation.device, evaluation.config.deterministic):
-            return play(evaluation, lambda _: agent, hear)
+            if not self._players:
+                return play(evaluation, lambda _: specs[0].agent, hear)
+            # Against itself, a policy that wins what the others lose would always score the same.
+            names = config.opponents or [RANDOM] * config.self_play
+            opponent = Entrant.named(names[0], config.savedir).specs if names else None
+            return play_games(evaluation, lambda _: specs, opponent, hear, self._count)
 
 
 class _RollCall:
@@ -126,6 +145,6 @@ class _RollCall:
 
 def _columns(figures: dict[str, Any], suffix: str) -> dict[str, float]:
     names = ("mean_return", "episodes", "cut_episodes", "lost_episodes", "mean_length")
-    values = {name: figures[name] for name in names}
+    values = {name: figures[name] for name in (*names, *RATES) if name in figures}
     values |= zip(("ci95_low", "ci95_high"), figures["ci95"] or (), strict=False)
     return {f"eval/{name}{suffix}": value for name, value in values.items()}

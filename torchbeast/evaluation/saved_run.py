@@ -16,15 +16,19 @@ from torchbeast.collective.joining import choose_device
 from torchbeast.envs.factory import EnvFactory, Tasks, is_same_env
 from torchbeast.errors import UsageError
 from torchbeast.evaluation.episodes import Evaluation, count_envs, play, summarise
+from torchbeast.evaluation.games import play_games, summarise_games
 from torchbeast.fleet.dialing import ask_env_names, choose_env
 from torchbeast.fleet.events import Events
 from torchbeast.fleet.handshake import EnvSpaces
 from torchbeast.learning import compute
+from torchbeast.players.opponents import Entrant
 from torchbeast.protocol import rpcenv
 from torchbeast.protocol.addresses import list_servers
 from torchbeast.runs import trust
 from torchbeast.runs.checkpoints import load_checkpoint, restore_weights
 from torchbeast.runs.directory import find_checkpoint
+from torchbeast.runs.policies import teams_in
+from torchbeast.runs.saved_agents import check_importable
 from torchbeast.settings import presets
 from torchbeast.settings.commands import EvalCommand
 from torchbeast.settings.config import Config
@@ -33,12 +37,17 @@ from torchbeast.settings.sizes import count_cores
 
 
 def score_run(run: str, command: EvalCommand, renders: bool = False) -> dict[str, Any]:
+    """Against `command.against`, if that is given."""
     path = find_checkpoint(run, command.savedir)
     saved = load_checkpoint(path)
+    ours, theirs = entrants_of(run, path, saved, command)
     config = settings_for(path, saved, command, is_drawn=renders)
     if renders:
         shown = config.env_kwargs | {"render_mode": "human"}
         config = config.model_copy(update={"env_kwargs": shown})
+    if theirs and theirs.path:
+        keys = (*config.info_keys, *theirs.saved["flags"]["info_keys"])
+        config = config.model_copy(update={"info_keys": tuple(dict.fromkeys(keys))})
     device = choose_device("cpu" if config.disable_cuda else None, "auto", None)
     size = (
         1
@@ -53,10 +62,8 @@ def score_run(run: str, command: EvalCommand, renders: bool = False) -> dict[str
     )
 
     def make_agent(env_spaces: EnvSpaces) -> Agent:
-        agent = build_agent(None, env_spaces.observation_space, env_spaces.action_space, config).to(
-            device
-        )
-        restore_weights(agent, saved, path, config)
+        agent = build_agent(None, env_spaces.observation_space, env_spaces.action_space, config)
+        restore_weights(agent.to(device), saved, path, config)
         if config.eval_greedy:
             make_greedy(agent, env_spaces, device)
         return agent
@@ -68,19 +75,41 @@ def score_run(run: str, command: EvalCommand, renders: bool = False) -> dict[str
 
     torch.manual_seed(command.seed)
     with compute.threads(config.torch_threads or 1):
-        episodes = play(evaluation, make_agent, hear)
-    assert episodes
-    return describe_evaluation(path, saved, config) | summarise(episodes, tasks)
+        if ours:
+            games = play_games(
+                evaluation, ours.specs, theirs.specs if theirs else None, hear, count
+            )
+            score = summarise_games(games or [], tasks, teams_in(saved)[1])
+        else:
+            score = summarise(play(evaluation, make_agent, hear) or [], tasks)
+    return describe_evaluation(path, saved, config, theirs) | score
 
 
-def describe_evaluation(path: Path, saved: Mapping[str, Any], config: Config) -> dict[str, Any]:
+def entrants_of(
+    run: str, path: Path, saved: Mapping[str, Any], command: EvalCommand
+) -> tuple[Entrant | None, Entrant | None]:
+    """The run, if its env has players, and its opponent. --greedy holds for both."""
+    if "policies" not in saved:
+        if command.against:
+            raise UsageError(f"The env of {path} has no players, so nothing can play against it.")
+        return None, None
+    given = command.model_dump(exclude_unset=True, include={"agent", "agent_kwargs"})
+    ours = Entrant(run, path, saved, given, command.greedy)
+    if not command.against:
+        return ours, None
+    return ours, Entrant.named(command.against, command.savedir)._replace(is_greedy=command.greedy)
+
+
+def describe_evaluation(
+    path: Path, saved: Mapping[str, Any], config: Config, opponent: Entrant | None
+) -> dict[str, Any]:
     return {
         "checkpoint": str(path),
         "step": saved["counters"]["steps"],
         "env": config.env,
         "env_options": to_saved(config.env_options),
         "greedy": config.eval_greedy,
-    }
+    } | ({"against": str(opponent.path or opponent.name)} if opponent else {})
 
 
 def settings_for(
@@ -89,12 +118,14 @@ def settings_for(
     """The command's on top of the checkpoint's. Says where the envs differ from training's."""
     flags = saved["flags"]
     own = {"episodes", "greedy", "max_episode_steps", "num_actors"}
-    given = command.model_dump(exclude_unset=True, exclude={"as_json", "video", *own})
+    given = command.model_dump(exclude_unset=True, exclude={"as_json", "video", "against", *own})
     given |= {f"eval_{name}": getattr(command, name) for name in own}
     dropped = {"num_servers", "disable_cuda", "pipes_basename"}
     if "env" in given:
         dropped |= {"env_servers", *["env_kwargs"] * (given["env"] != flags.get("env"))}
     kept = {name: value for name, value in flags.items() if name not in dropped}
+    if "policies" in saved:
+        kept["critic_keys"] = ()  # No server need send the state.
     kept["env_options"] = flags.get("eval_env_options", {})
     config = Config(**presets.layer(kept, given | {"seed": command.seed}))
     if is_drawn:
@@ -118,14 +149,6 @@ def settings_for(
             f"--env_options {shlex.quote(json.dumps(saved['env_options']))}"
         )
     return config
-
-
-def check_importable(kind: str, name: str, remedy: str) -> None:
-    if "<" in name or "__main__:" in name:
-        raise UsageError(
-            f"This run's {kind} is {name}, which only its script could build. "
-            f"Put it in a module, and give {remedy}."
-        )
 
 
 def _on_servers(config: Config, command: EvalCommand) -> Config:

@@ -35,7 +35,14 @@ _MAX_DEFAULT_SERVERS = 16
 class Fleet:
     """Starts the envs in the background. `env_spaces` waits for them."""
 
-    def __init__(self, config: Config, share: Share, factory: EnvFactory, resumes: int) -> None:
+    def __init__(
+        self,
+        config: Config,
+        share: Share,
+        factory: EnvFactory,
+        resumes: int,
+        max_game_steps: int = 0,
+    ) -> None:
         if config.num_servers == 0:
             # One group, so that a debugger sees one env thread.
             config = config.model_copy(update={"groups_per_server": 1})
@@ -43,7 +50,7 @@ class Fleet:
         self._server_list = ServerList(config, factory, share)
         self._needs_every_server = config.deterministic or not config.env_servers
         self.event_log, self._admission, self._vote = EventLog(), Admission(), SpacesVote()
-        self._handshakes = handshakes = Handshakes(config, share.tasks, resumes)
+        self._handshakes = handshakes = Handshakes(config, share.tasks, resumes, max_game_steps)
         self._context = FleetContext(
             config, handshakes, self._vote, self._admission, self.event_log, self._review
         )

@@ -11,9 +11,10 @@ from gymnasium.spaces import Discrete
 
 from torchbeast._core import Ending
 from torchbeast.envs.factory import Tasks
+from torchbeast.envs.games import MAX_PLAYERS
 from torchbeast.envs.members import env_seed
 from torchbeast.envs.old_gym import ANY_ACTION
-from torchbeast.envs.spaces import AnySpace, flatten_actions, flatten_space, size_of
+from torchbeast.envs.spaces import STATE_KEY, AnySpace, flatten_actions, flatten_space, size_of
 from torchbeast.envs.steppers import MAX_OPTIONS_BYTES
 from torchbeast.envs.values import Shapes, info_leaves
 from torchbeast.errors import UsageError
@@ -31,7 +32,8 @@ _USUAL_ACTIONS = 6  # Pong's.
 class Handshakes:
     """Writes the hello with which a learner opens each group."""
 
-    def __init__(self, config: Config, tasks: Tasks, resumes: int) -> None:
+    def __init__(self, config: Config, tasks: Tasks, resumes: int, max_game_steps: int) -> None:
+        self._max_game_steps = max_game_steps
         self._config, self._tasks, self._resumes = config, tasks, resumes
         self.env_options = encode_options(config.env_options)
         self._starts: collections.Counter[int] = collections.Counter()  # By env.
@@ -43,6 +45,7 @@ class Handshakes:
             messages.EPISODIC_LIFE: config.episodic_life,
             messages.FRAME_STACKS: crosses_network,
             messages.OPTIONS: True,
+            messages.PLAYERS: True,
         }
         seeds = [env_seed(config.seed, env, self._resumes, self._starts[env]) for env in env_ids]
         self._starts.update(env_ids)
@@ -55,6 +58,8 @@ class Handshakes:
             tasks=map(self._tasks.of, env_ids) if len(self._tasks.names) > 1 else (),
             options=self.env_options,
             info_keys=dict.fromkeys(config.info_keys),
+            wants_state=STATE_KEY in config.critic_keys,
+            max_game_steps=self._max_game_steps,
         )
 
 
@@ -72,16 +77,21 @@ def encode_options(options: Any) -> bytes:
 
 
 class EnvSpaces(NamedTuple):
-    """What the envs are like."""
+    """What the envs are like, or one of their players."""
 
     observation_space: AnySpace
     action_space: AnySpace
     info_shapes: Shapes
     has_lives: bool
+    players: tuple[str, ...] = ()  # All that the env has.
+    is_wrapped: bool = False  # The env's own observation is one key of the space.
+    by_player: tuple["EnvSpaces", ...] = ()  # Of a whole env, whose other fields are the first's.
 
     def with_actions(self, count: int | None) -> "EnvSpaces":
         """As --num_actions has it."""
         space = self.action_space
+        if count is not None and self.players:
+            raise UsageError("--num_actions is for single-agent envs. Drop it.")
         if count is None:
             return (
                 self._replace(action_space=Discrete(_USUAL_ACTIONS))
@@ -100,7 +110,7 @@ class EnvSpaces(NamedTuple):
             "observation": space_to_wire(self.observation_space).SerializeToString(),
             "action": space_to_wire(self.action_space).SerializeToString(),
             "info": {key: list(shape) for key, shape in self.info_shapes},
-        }
+        } | ({"players": list(self.players), "is_wrapped": self.is_wrapped} if self.players else {})
 
     @staticmethod
     def from_saved(saved: Mapping[str, Any]) -> "EnvSpaces":
@@ -109,9 +119,12 @@ class EnvSpaces(NamedTuple):
             for name in ("observation", "action")
         )
         shapes = [(key, tuple(shape)) for key, shape in saved["info"].items()]
-        return EnvSpaces(observations, actions, shapes, has_lives=False)
+        players, is_wrapped = tuple(saved.get("players", ())), saved.get("is_wrapped", False)
+        return EnvSpaces(observations, actions, shapes, False, players, is_wrapped)
 
     def __str__(self) -> str:
+        if self.by_player:
+            return ", ".join(map("{}: {}".format, self.players, self.by_player))
         info = f" with info {dict(self.info_shapes)}" * bool(self.info_shapes)
         return f"{self[:2]}{info}{' and lives' * self.has_lives}"
 
@@ -128,26 +141,36 @@ def read_welcome(reply: wire.Reply, info_keys: Sequence[str]) -> tuple[EnvSpaces
             Ending.REFUSAL,
         )
     try:
-        shapes = [tuple(shape.sizes) for shape in welcome.info_shapes]
-        env_spaces = EnvSpaces(
-            space_from_wire(welcome.observation_space),
-            space_from_wire(welcome.action_space),
-            list(zip(info_keys, shapes, strict=True)),
-            messages.EPISODIC_LIFE in welcome.features,
-        )
+        if messages.PLAYERS in welcome.features:
+            return _read_players(welcome.players), []
+        env_spaces = _read_spaces(welcome, info_keys)
+        env_spaces = env_spaces._replace(has_lives=messages.EPISODIC_LIFE in welcome.features)
         leaves = flatten_space(env_spaces.observation_space, "observation")[0]
-        every_leaf = (
-            leaves
-            + info_leaves(env_spaces.info_shapes)
-            + flatten_actions(env_spaces.action_space)[0]
-        )
-        if size_of(every_leaf, 1) > messages.MAX_REPLY_BYTES:
-            raise ValueError("one env's step would not fit a message")
         axes = {stack.leaf: stack.axis for stack in welcome.frame_stacks}
         return env_spaces, [stack_along(leaves, *pair) for pair in sorted(axes.items())]
     # Gymnasium checks some of a space's arguments with assert.
     except (ValueError, TypeError, AssertionError) as error:
         raise ServerFault(f"The server's welcome is malformed: {error}", Ending.REFUSAL) from None
+
+
+def _read_spaces(message: wire.Welcome | wire.Player, info_keys: Sequence[str]) -> EnvSpaces:
+    observations, actions = map(space_from_wire, (message.observation_space, message.action_space))
+    shapes = list(zip(info_keys, (tuple(it.sizes) for it in message.info_shapes), strict=True))
+    leaves = flatten_space(observations, "observation")[0] + flatten_actions(actions)[0]
+    if size_of(leaves + info_leaves(shapes), 1) > messages.MAX_REPLY_BYTES:
+        raise ValueError("one env's step would not fit a message")
+    return EnvSpaces(observations, actions, shapes, has_lives=False)
+
+
+def _read_players(players: Sequence[wire.Player]) -> EnvSpaces:
+    names = tuple(player.name for player in players)
+    if not 1 <= len(set(names)) == len(names) <= MAX_PLAYERS:
+        raise ValueError(f"it must have 1 to {MAX_PLAYERS} players, with different names")
+    by_player = tuple(
+        _read_spaces(it, it.info_keys)._replace(players=names, is_wrapped=it.is_wrapped)
+        for it in players
+    )
+    return by_player[0]._replace(by_player=by_player)
 
 
 class SpacesVote:

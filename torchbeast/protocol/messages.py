@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -34,11 +34,13 @@ PING_TIMEOUT_SECONDS = 30
 EPISODIC_LIFE = "episodic_life"
 FRAME_STACKS = "frame_stacks"
 OPTIONS = "options"
+PLAYERS = "players"
 
 EPISODES_EVENT = 1
 FINAL_OBSERVATIONS_EVENT = 2
 OLDER_FRAMES_EVENT = 3
 REPLACEMENTS_EVENT = 4
+GAMES_EVENT = 5
 OPTIONS_EVENT = 1  # After actions.
 _EVENT_HEADER = struct.Struct("<II")
 MAX_OPTIONS_EVENT_BYTES = _EVENT_HEADER.size + MAX_OPTIONS_BYTES
@@ -103,6 +105,16 @@ def max_reply_size(observation: Sequence[Leaf], count: int) -> int:
     return block + 3 * event_start + episodes + finals + replacements
 
 
+def max_games_reply_size(leaves: Sequence[Sequence[Leaf]], count: int) -> int:
+    """The same for envs with players, each of whom has its own `leaves`."""
+    blocks = sum(padded(4 * count) + 4 * padded(count) + size_of(own, count) for own in leaves)
+    seats, positions = count * len(leaves), padded(4 * count)
+    episodes = padded(4 * seats) + 16 * seats
+    games = positions + 8 * seats + 8 * count + padded(count)
+    replacements = 2 * positions + MAX_FAULT_BYTES
+    return padded(count) + blocks + 3 * _EVENT_HEADER.size + episodes + games + replacements
+
+
 def read_options_event(data: bytes | memoryview) -> bytes | None:
     """Its JSON, or None if `data` is no such event."""
     start = _EVENT_HEADER.size
@@ -111,20 +123,12 @@ def read_options_event(data: bytes | memoryview) -> bytes | None:
     return bytes(data[start : start + size]) if is_whole else None
 
 
-class ReplyWriter:
-    """Lays a reply out in `buffer`, so that envs write straight into the outgoing bytes.
+class _Writer:
+    """Lays a reply out in `buffer`, so that envs write straight into the outgoing bytes."""
 
-    Here an observation's leaves include those of the chosen `info` keys.
-    """
-
-    def __init__(self, buffer: memoryview, observation: Sequence[Leaf], count: int) -> None:
+    def __init__(self, buffer: memoryview) -> None:
         self._buffer = buffer
-        self._observation = observation
-        self._size = 0
-        self.reward = self._append(np.float32, count)
-        self.first, self.terminated, self.truncated = (self._append(bool, count) for _ in range(3))
-        self.leaves = self._append_observations(count)
-        self._block_size = self._size
+        self._size = self._block_size = 0
 
     def clear_events(self) -> None:
         self._size = self._block_size
@@ -133,11 +137,6 @@ class ReplyWriter:
         self._start_event(EPISODES_EVENT, envs)
         self._append(np.float64, len(envs))[:] = returns
         self._append(np.int64, len(envs))[:] = lengths
-
-    def add_final_observations(self, envs: Array) -> list[Array]:
-        """Returns the arrays, [len(envs), ...] for each leaf, that the caller must fill."""
-        self._start_event(FINAL_OBSERVATIONS_EVENT, envs)
-        return self._append_observations(len(envs))
 
     def add_replacements(self, reasons: dict[int, str]) -> None:
         """`reasons` are by position. Together they are cut to MAX_FAULT_BYTES."""
@@ -162,13 +161,80 @@ class ReplyWriter:
         self._size += _EVENT_HEADER.size
         self._append(np.uint32, len(envs))[:] = envs
 
-    def _append_observations(self, count: int) -> list[Array]:
-        return [self._append(leaf.dtype, count, *leaf.shape) for leaf in self._observation]
+    def _append_block(self, leaves: Sequence[Leaf], count: int) -> list[Any]:
+        """The reward, the three flags, and the list of the leaves' arrays."""
+        reward, flags = (
+            self._append(np.float32, count),
+            [self._append(bool, count) for _ in range(3)],
+        )
+        arrays = self._append_leaves(leaves, count)
+        self._block_size = self._size
+        return [reward, *flags, arrays]
+
+    def _append_leaves(self, leaves: Sequence[Leaf], count: int) -> list[Array]:
+        return [self._append(leaf.dtype, count, *leaf.shape) for leaf in leaves]
 
     def _append(self, dtype: Any, *shape: int) -> Array:
         array: Array = np.ndarray(shape, dtype, self._buffer, self._size)
         self._size += padded(array.nbytes)
         return array
+
+
+class ReplyWriter(_Writer):
+    """For single-agent envs. An observation's leaves include those of the chosen `info` keys."""
+
+    def __init__(self, buffer: memoryview, observation: Sequence[Leaf], count: int) -> None:
+        super().__init__(buffer)
+        self._observation = observation
+        block = self._append_block(observation, count)
+        self.reward, self.first, self.terminated, self.truncated, self.leaves = block
+
+    def add_final_observations(self, envs: Array) -> list[Array]:
+        """Returns the arrays, [len(envs), ...] for each leaf, that the caller must fill."""
+        self._start_event(FINAL_OBSERVATIONS_EVENT, envs)
+        return self._append_leaves(self._observation, len(envs))
+
+
+class PlayerBlock(NamedTuple):
+    """One player's part of a reply. Each array is [N, ...]."""
+
+    has_row: Array
+    reward: Array
+    first: Array
+    terminated: Array
+    truncated: Array
+    leaves: list[Array]
+
+
+class GamesWriter(_Writer):
+    """For envs with players, each of whom has its own `leaves`."""
+
+    def __init__(self, buffer: memoryview, leaves: Sequence[Sequence[Leaf]], count: int) -> None:
+        super().__init__(buffer)
+        self.begins = self._append(bool, count)
+        self.blocks = [
+            PlayerBlock(self._append(bool, count), *self._append_block(own, count))
+            for own in leaves
+        ]
+
+    def clear(self) -> None:
+        """Leaves a reply with no rows and no events. Observations stay where they are."""
+        self.clear_events()
+        for flags in (self.begins, *(block.has_row for block in self.blocks)):
+            flags.fill(False)
+
+    def erase(self, env: int) -> None:
+        for block in self.blocks:
+            for array in (block.has_row, block.reward, *block.leaves):
+                array[env] = 0
+
+    def add_games(self, envs: Array, results: Sequence[tuple[list[float], int, bool]]) -> None:
+        """For each of `envs`: the players' returns, the game's length, and whether it was cut."""
+        self._start_event(GAMES_EVENT, envs)
+        returns, lengths, cuts = zip(*results, strict=True)
+        self._append(np.float64, len(envs), len(self.blocks))[:] = returns
+        self._append(np.int64, len(envs))[:] = lengths
+        self._append(bool, len(envs))[:] = cuts
 
 
 def fault_text(error: Exception) -> str:

@@ -22,12 +22,13 @@ from torchbeast.collective.group import Group
 from torchbeast.errors import UsageError
 from torchbeast.files import remove_partial_files, replace_atomically
 from torchbeast.runs import formats
-from torchbeast.runs.directory import BEST, CHECKPOINT, RECENT
+from torchbeast.runs.directory import BEST, CHECKPOINT, RECENT, SNAPSHOTS
 from torchbeast.runs.formats import check_format_version, with_later_settings
 from torchbeast.settings.config import Config
 from torchbeast.settings.saved_values import comparable
 
-FORMAT_VERSION = 1
+# Version 2 is that of an env with players. It holds `policies` in place of one agent.
+FORMAT_VERSION = 2
 
 # It measures the rewards of the other task.
 _NEVER_COPIED = "normalizers.returns."
@@ -37,8 +38,9 @@ EARLIER = "earlier"
 
 
 def save_checkpoint(path: Path, contents: Mapping[str, Any]) -> None:
+    version = FORMAT_VERSION if "policies" in contents else 1
     with replace_atomically(path) as file:
-        torch.save({"format_version": FORMAT_VERSION, **_without_numpy_scalars(contents)}, file)
+        torch.save({"format_version": version, **_without_numpy_scalars(contents)}, file)
 
 
 def check_loadable(state: Mapping[str, Any]) -> None:
@@ -163,6 +165,7 @@ class Archive:
     def __init__(self, folder: Path, keep: int) -> None:
         self._folder, self._keep = folder, keep
         remove_partial_files(folder / RECENT)
+        remove_partial_files(folder / SNAPSHOTS)
         # Read from the file itself: after a kill, it may be newer than model.tar.
         best = load_checkpoint(folder / BEST) if (folder / BEST).exists() else {}
         self._best: dict[str, float] = best.get("score", {})
@@ -171,7 +174,7 @@ class Archive:
     def set_aside_stale(self, flags: Mapping[str, Any]) -> str | None:
         """Moves what a run with these settings must not take for its own. Returns words for it."""
         if not (self._folder / CHECKPOINT).exists():
-            names, why = [BEST, RECENT], "this run starts anew"
+            names, why = [BEST, RECENT, SNAPSHOTS], "this run starts anew"
         elif _scoring(self._best_flags) != _scoring(flags):
             names, why = [BEST], "this run is now scored in another way"
         else:
@@ -208,4 +211,5 @@ def _scoring(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that two scores must share to be compared."""
     evaluation = ["eval_env_options", "eval_greedy", "eval_max_episode_steps"]
     own = evaluation if flags.get("eval_interval") else ["env_options"]
-    return {name: comparable(flags.get(name) or None) for name in ("env", "env_kwargs", *own)}
+    names = "env", "env_kwargs", "self_play", "opponents", *own
+    return {name: comparable(flags.get(name) or None) for name in names}

@@ -15,6 +15,7 @@ from torchbeast.settings.config import OLD_SAVEDIR, Config
 CHECKPOINT = "model.tar"
 BEST = "best.tar"
 RECENT = "checkpoints"
+SNAPSHOTS = "snapshots"
 METADATA = "meta.json"
 DIVERGED = "diverged.tar"
 MESSAGES = "out.log"

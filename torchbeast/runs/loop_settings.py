@@ -1,6 +1,6 @@
 """The settings that a user's loop changes, through `Learner.set`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torchbeast.errors import UsageError, did_you_mean
@@ -13,10 +13,10 @@ from torchbeast.settings.presets import unused_settings
 class LoopSettings:
     """A run's settings as they were at its start, and as they are now."""
 
-    def __init__(self, config: Config, updater: Updater) -> None:
+    def __init__(self, config: Config, updaters: Sequence[Updater]) -> None:
         self.at_start = self.current = config
         self.changed: dict[str, Any] = {}
-        self._updater, self._of_agent = updater, updater.agent.config
+        self._of_agents = {updater: updater.agent.config for updater in updaters}
 
     def set(self, settings: Mapping[str, Any]) -> None:
         """Checks and converts them as flags are. It changes all of them or none."""
@@ -36,9 +36,10 @@ class LoopSettings:
 
     def follow_agent(self) -> None:
         """An assignment to `agent.config` counts as a `set`."""
-        before, now = self._of_agent, self._updater.agent.config
-        if now is not before and isinstance(now, Config) and isinstance(before, Config):
-            self.set({name: value for name, value in now if value != getattr(before, name)})
+        for updater in self._of_agents:
+            before, now = self._of_agents[updater], updater.agent.config
+            if now is not before and isinstance(now, Config) and isinstance(before, Config):
+                self.set({name: value for name, value in now if value != getattr(before, name)})
 
     def restore(self, checkpoint: Mapping[str, Any]) -> None:
         """What the loop had set goes on, unless this start gives that setting a new value."""
@@ -55,9 +56,10 @@ class LoopSettings:
     def _apply(self, values: dict[str, Any]) -> None:
         self.changed = self.changed | values
         self.current = self.current.model_copy(update=values)
-        self._updater.configure(self.current, has_new_rate="learning_rate" in values)
-        agent = self._updater.agent
-        if isinstance(agent.config, Config):
-            agent.config = self._of_agent = agent.config.model_copy(update=values)
-        if agent.normalizers is not None:
-            agent.normalizers.discount = self.current.discounting
+        for updater in self._of_agents:
+            updater.configure(self.current, has_new_rate="learning_rate" in values)
+            agent = updater.agent
+            if isinstance(agent.config, Config):
+                agent.config = self._of_agents[updater] = agent.config.model_copy(update=values)
+            if agent.normalizers is not None:
+                agent.normalizers.discount = self.current.discounting

@@ -57,6 +57,7 @@ class _Report:
     episode_step_sum: int = 0
     returns: list[list[float]] = dataclasses.field(default_factory=list)  # For each rollout.
     tasks: list[list[int]] = dataclasses.field(default_factory=list)  # Of those, if several.
+    policies: list[list[int]] = dataclasses.field(default_factory=list)  # Too, with players.
     length_sum: int = 0
     lag_sum: float = 0.0
     max_lag: int = 0
@@ -78,23 +79,28 @@ class _Report:
 class Metrics:
     """`steps` grows at a sync. Episodes and the tallies are counted when a row is made."""
 
-    def __init__(self, tasks: Tasks) -> None:
+    def __init__(self, tasks: Tasks, policies: Sequence[str] = ()) -> None:
+        """`policies` have names if the env has players."""
         self.steps = self.unsettled_steps = self.rollouts = self.episodes = 0
         self.updates = self.skipped_updates = self.dropped_columns = 0
         self.env_faults = self.server_faults = self.lost_episodes = 0
         self.last_fault = ""
         self.recent_returns: deque[float] = deque(maxlen=100)
         self.seen_info_keys: set[str] = set()
-        self._tasks, self._by_task = tasks, TaskScores(tasks.names)
+        self._tasks, self._by_task = tasks, Scores(tasks.names * (len(tasks.names) > 1))
+        self._by_policy, self._has_players = Scores(policies), bool(policies)
         self._report, self._reported_at = _Report(), time.monotonic()
         self._reserved = {"_tick", "_time", *self._row([self._report], [])} - set(_LOSS_COLUMNS)
-        self._reserved.update(self._by_task.add([], []))
+        self._reserved.update(self._by_task.add([], []), self._by_policy.add([], []))
 
     @property
     def seconds_since_row(self) -> float:
         return time.monotonic() - self._reported_at
 
-    def add_rollout(self, summary: RolloutSummary, env_id: Tensor) -> None:
+    def add_rollout(
+        self, summary: RolloutSummary, env_id: Tensor, policy: int, version: int
+    ) -> None:
+        """`version` is that of the policy's weights now."""
         report = self._report
         report.steps += summary.valid_steps
         report.episode_step_sum += summary.episode_step_sum
@@ -102,13 +108,14 @@ class Metrics:
         if len(self._tasks.names) > 1:
             env_ids = env_id.tolist()
             report.tasks.append([self._tasks.of(env_ids[at]) for at in summary.episode_columns])
+        if self._has_players:
+            report.policies.append([policy] * len(report.returns[-1]))
         report.lost_episodes += summary.lost_episodes
         report.length_sum += summary.episode_length_sum
-        report.lag_sum += self.rollouts - summary.mean_version
-        report.max_lag = max(report.max_lag, self.rollouts - summary.oldest_version)
+        report.lag_sum += version - summary.mean_version
+        report.max_lag = max(report.max_lag, version - summary.oldest_version)
         report.queued_columns = summary.queued_columns
         report.dropped_columns += summary.dropped_columns
-        self.rollouts += 1
         self.unsettled_steps += summary.valid_steps
 
     def add_times(self, times: Times) -> None:
@@ -169,13 +176,15 @@ class Metrics:
         for name in _TALLIES:
             setattr(self, name, getattr(self, name) + sum(getattr(r, name) for r in reports))
         self.recent_returns += returns
-        return self._row(reports, returns) | self._by_task.add(tasks, returns)
+        by_policy = self._by_policy.add(_in_turn([report.policies for report in reports]), returns)
+        return self._row(reports, returns) | self._by_task.add(tasks, returns) | by_policy
 
     def state_dict(self) -> dict[str, Any]:
         counters = {name: getattr(self, name) for name in _COUNTERS}
         return counters | {
             "recent_returns": list(self.recent_returns),
             "recent_returns_by_task": self._by_task.state_dict(),
+            "recent_returns_by_policy": self._by_policy.state_dict(),
         }
 
     def load_state_dict(self, saved: Mapping[str, Any], has_same_task: bool) -> None:
@@ -185,6 +194,7 @@ class Metrics:
         if has_same_task:
             self.recent_returns.extend(saved.get("recent_returns", ()))
             self._by_task.load_state_dict(saved.get("recent_returns_by_task", {}))
+            self._by_policy.load_state_dict(saved.get("recent_returns_by_policy", {}))
 
     def _row(self, reports: Sequence[_Report], returns: list[float]) -> dict[str, Any]:
         def total(name: str) -> Any:
@@ -240,7 +250,8 @@ def _merge_values(reports: Sequence[_Report]) -> dict[str, float]:
     for name in dict.fromkeys(name for report in reports for name in report.values):
         sums, counts = zip(*(r.values[name] for r in reports if name in r.values), strict=True)
         # A loss is a sum over the batch, of which each learner has a part.
-        is_summed = name.endswith("_loss") and not name.startswith("info/")
+        is_loss = name.endswith("_loss") or name.partition("/")[0].endswith("_loss")
+        is_summed = is_loss and not name.startswith("info/")
         merged[name] = (
             sum(map(_ratio, sums, counts)) if is_summed else _ratio(sum(sums), sum(counts))
         )
@@ -251,17 +262,17 @@ def _ratio(total: float, count: float) -> float:
     return total / count if count else math.nan
 
 
-class TaskScores:
-    """The log's columns for each of several tasks."""
+class Scores:
+    """The log's columns for each of some tasks, or of some policies."""
 
     def __init__(self, names: Sequence[str]) -> None:
-        self._recent = {name: deque[float](maxlen=100) for name in names if len(names) > 1}
+        self._recent = {name: deque[float](maxlen=100) for name in names}
 
-    def add(self, tasks: Sequence[int], returns: Sequence[float]) -> dict[str, float]:
-        """Takes a row's episodes, and returns its columns. A run of one task has none."""
+    def add(self, owners: Sequence[int], returns: Sequence[float]) -> dict[str, float]:
+        """Takes a row's episodes, each with its place in the names, and returns its columns."""
         ended: list[list[float]] = [[] for _ in self._recent]
-        for task, value in zip(tasks, returns, strict=False):
-            ended[task].append(value)
+        for owner, value in zip(owners, returns, strict=False):
+            ended[owner].append(value)
         columns: dict[str, float] = {}
         for (name, recent), own in zip(self._recent.items(), ended, strict=True):
             recent += own

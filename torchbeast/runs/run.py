@@ -1,14 +1,15 @@
 """A run between its updates: the learners count, log, save and end it together."""
 
 import contextlib
+import functools
 import logging
 import math
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from torchbeast._core import RolloutSummary
 from torchbeast.agents.data import Rollout
@@ -22,6 +23,7 @@ from torchbeast.learning.update import Updater
 from torchbeast.runs.decision import ROW_SECONDS, StopDecision
 from torchbeast.runs.loop_settings import LoopSettings
 from torchbeast.runs.metrics import LostEpisodes, Metrics, as_numbers
+from torchbeast.runs.policies import Policy, choose_next, state_of
 from torchbeast.runs.record import Ending, Record
 from torchbeast.runs.symptoms import Symptoms
 from torchbeast.settings.changes import has_same_task, resumed_options
@@ -34,6 +36,16 @@ _EVAL_SCORE = "eval/mean_return"
 _EPISODES_WITHOUT_INFO = 200
 
 
+class Opponents(Protocol):
+    """What a run needs of players/league.py."""
+
+    def keep_up(self, metrics: Metrics) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def save(self, flags: Mapping[str, Any], save_index: Callable[[], None], step: int) -> None: ...
+
+
 class Run:
     """Counts rollouts and updates, and logs, evaluates and saves. Only rank 0's has a `record`."""
 
@@ -41,7 +53,7 @@ class Run:
         self,
         path: Path,
         settings: LoopSettings,
-        updater: Updater,
+        policies: Sequence[Policy],
         metrics: Metrics,
         decision: StopDecision,
         learners: Group,
@@ -54,21 +66,21 @@ class Run:
         self.env_options = settings.at_start.env_options
         # Takes a function that says when to stop. Returns columns for the log, or None if stopped.
         self.evaluator: Callable[[Callable[[], bool]], dict[str, float] | None] | None = None
-        self.has_diverged: Callable[[Rollout | None], bool] = lambda _: False
-        self.spaces: dict[str, Any] = {}  # For what opens the checkpoint with no env at hand.
+        self.has_diverged: Callable[[int, Rollout | None], bool] = lambda _policy, _rollout: False
+        self.league: Opponents | None = None
+        self.vector_size = 1
         self.trace: Trace | None = None
         self._evaluated_at = metrics.steps
-        self._updater, self._decision = updater, decision
+        # The policy of the last rollout or update, which is the same on all learners.
+        self.policies, self._policy, self._decision = policies, policies[0], decision
         self._learners, self._record = learners, record
         self._event_log = event_log
         # Another rank's messages wait for the next row to reach rank 0.
         self._unsent: deque[Message] = deque(maxlen=MAX_MESSAGES)
-        self._last_rollout: Rollout | None = None
         self._owes_sync = self._missed_an_evaluation = False
         # What all learners have found wrong together. It is raised once they have saved.
         self._failure: EnvError | None = None
         self._failed_at: int | None = None  # The step at which faults last ended the run.
-        self._skips_in_a_row = 0
         self._symptoms = symptoms
         self._lost_episodes = LostEpisodes(self.config.num_actors, metrics)
         self._logged_by_user: set[str] = set()
@@ -77,6 +89,21 @@ class Run:
     @property
     def config(self) -> Config:
         return self.settings.current
+
+    @property
+    def _updater(self) -> Updater:
+        return self._policy.updater
+
+    @property
+    def versions(self) -> list[int]:
+        """Of each policy's weights."""
+        return [policy.rollouts for policy in self.policies]
+
+    @property
+    def min_versions(self) -> list[int]:
+        """The oldest whose steps --max_policy_lag lets each policy learn from."""
+        max_lag = self.config.max_policy_lag
+        return [0 if max_lag is None else version - max_lag for version in self.versions]
 
     @property
     def step(self) -> int:
@@ -122,20 +149,33 @@ class Run:
         """One of several must go on to the next sync, where the others hear of its signal."""
         return self._learners.size == 1 and self._decision.wants_to_stop
 
-    def take_in(self, rollout: Rollout, summary: RolloutSummary, times: Times) -> None:
-        self.metrics.add_times(times)
-        self.metrics.add_rollout(summary, rollout.env_id)
-        self._symptoms.add_rollout(rollout)
-        self._owes_sync, self._last_rollout = True, rollout
+    def choose_policy(self, waiting: Sequence[int]) -> int:
+        """Whose rollout is next, given each one's finished columns. All learners call it."""
+        self._policy = self.policies[chosen := choose_next(waiting, self._learners)]
+        return chosen
+
+    def take_in(self, rollout: Rollout, summary: RolloutSummary | None, times: Times) -> Rollout:
+        """Counts the chosen policy's rollout, which is blank if it has no `summary`. Returns it."""
+        policy, metrics = self._policy, self.metrics
+        metrics.add_times(times)
+        if summary:
+            metrics.add_rollout(
+                summary, rollout.env_id, self.policies.index(policy), policy.rollouts
+            )
+            metrics.add_info(rollout.steps.info, self.config.info_keys)
+            self._symptoms.add_rollout(rollout, policy is self.policies[0])
+            policy.last_rollout = rollout
+        metrics.rollouts, policy.rollouts = metrics.rollouts + 1, policy.rollouts + 1
+        self._owes_sync = True
         if self.trace:
             self.trace.note_rollout()
-        self.metrics.add_info(rollout.steps.info, self.config.info_keys)
-        self.observe(rollout)
+        self.observe(rollout, is_blank=summary is None)
+        return rollout._replace(policy=policy.name) if len(self.policies) > 1 else rollout
 
-    def observe(self, rollout: Rollout) -> None:
+    def observe(self, rollout: Rollout, is_blank: bool = False) -> None:
         """Shows the running statistics, and then the agent, a fresh rollout."""
         agent = self._updater.agent
-        if agent.normalizers is not None:
+        if agent.normalizers is not None and not is_blank:
             agent.normalizers.add(rollout, clip_and_scale(rollout.steps.reward[1:], self.config))
         self._share_statistics()
         agent.observe(rollout)
@@ -152,6 +192,8 @@ class Run:
 
     def update(self, rollout: Rollout) -> dict[str, float]:
         self.settings.follow_agent()
+        if len(self.policies) > 1:
+            self._policy, rollout = self._policy_of(rollout), rollout._replace(policy=None)
         with span("learning"):
             results = self._updater.update(rollout)
         self._owes_sync = False
@@ -160,6 +202,13 @@ class Run:
             return steps[0]
         names = dict.fromkeys(name for values in steps for name in values)
         return {name: statistics.mean(s[name] for s in steps if name in s) for name in names}
+
+    def _policy_of(self, rollout: Rollout) -> Policy:
+        for policy in self.policies:
+            if policy.name == rollout.policy:
+                return policy
+        names = ", ".join(policy.name for policy in self.policies)
+        raise UsageError(f"rollout.policy is {rollout.policy!r}. Set it to one of {names}.")
 
     def log(self, values: Mapping[str, Any]) -> None:
         """A user's column takes the place of a diagnostic of the same name."""
@@ -185,10 +234,12 @@ class Run:
 
     def _count_step(self, values: dict[str, float], is_applied: bool) -> dict[str, float]:
         logged = {name: x for name, x in values.items() if name not in self._logged_by_user}
+        if len(self.policies) > 1:
+            logged |= {f"{name}/{self._policy.name}": x for name, x in logged.items()}
         if is_applied:
             self.metrics.add_values(logged)
             self.metrics.updates += 1
-            self._skips_in_a_row = 0
+            self._policy.skips_in_a_row = 0
         elif not math.isfinite(values["grad_norm"]):
             self.metrics.add_values(logged)
             self._count_skip()
@@ -211,12 +262,14 @@ class Run:
             if self._has_lost_too_many(is_last=False):
                 return False
         # Steps that were skipped may be the start of a divergence.
-        is_unsure = self._skips_in_a_row and reducer.is_replicated
+        is_unsure = any(it.skips_in_a_row for it in self.policies) and reducer.is_replicated
         if decision.is_save_due and self.metrics.rollouts and not is_unsure:
             try:
                 self._save()
             except SaveError as error:
                 self.say(f"{error} Training goes on, and will try again.", logging.WARNING)
+        if self.league:
+            self.league.keep_up(self.metrics)
         return True
 
     def close(self, error: BaseException | None) -> None:
@@ -298,6 +351,7 @@ class Run:
         # If this rank alone broke out of its loop, it must do what the others do until they hear.
         self._decision.leave()
         if self.keep_up():
+            self.choose_policy([0] * len(self.policies))
             self._share_statistics()
         while not self._decision.are_all_leaving:
             self._updater.reducer.sync()
@@ -324,7 +378,8 @@ class Run:
                     logging.WARNING,
                 )
             # A user's column may have a diagnostic's name and another meaning.
-            theirs = (self._logged_by_user | self._updater.metric_names) & {*diagnostics.COLUMNS}
+            theirs = self._logged_by_user.union(*(it.updater.metric_names for it in self.policies))
+            theirs &= {*diagnostics.COLUMNS}
             self._symptoms.add_row({name: x for name, x in row.items() if name not in theirs})
             record = self._record
             self.last_row = record.write_row(row, self._symptoms.current) if record else row
@@ -332,7 +387,7 @@ class Run:
     def _warn_of_absent_info(self) -> None:
         keys, self._awaited_info_keys = self._awaited_info_keys, ()
         for key in keys:
-            if self._last_rollout and key not in self.metrics.seen_info_keys:
+            if self._policy.last_rollout and key not in self.metrics.seen_info_keys:
                 words = f"No step has had info[{key!r}] yet. Check its spelling in --info_keys."
                 self.say(words, logging.WARNING)
 
@@ -342,12 +397,17 @@ class Run:
         if self.config.disable_checkpoint:
             return
         contents = self._checkpoint()
-        if self.has_diverged(self._last_rollout):
+        if any(self.has_diverged(at, it.last_rollout) for at, it in enumerate(self.policies)):
             raise non_finite_weights()
-        if self._record:
-            self._record.save(contents)
-            if not self.config.eval_interval:
-                self._record.save_if_best("mean_return_100", contents)
+        if not self._record:
+            return
+        save = functools.partial(self._record.save, contents)
+        if self.league:
+            self.league.save(contents["flags"], save, self.metrics.steps)
+        else:
+            save()
+        if not self.config.eval_interval:
+            self._record.save_if_best("rating" if self.league else "mean_return_100", contents)
 
     def _save_last(self, has_diverged: bool) -> tuple[bool, bool]:
         """Returns whether it saved model.tar, and whether the agent has diverged."""
@@ -365,22 +425,26 @@ class Run:
 
     def _checkpoint(self) -> dict[str, Any]:
         """Every rank must call it, unless the reducer is replicated."""
-        return self._updater.state_dict() | {
-            "flags": self.settings.at_start.model_dump(mode="json"),
-            "set_by_loop": self.settings.changed,
-            "stats": self.last_row,
-            "counters": self.metrics.state_dict(),
-            "env_options": to_saved(self.env_options),
-            "evaluated_at": self._evaluated_at,
-            "missed_an_evaluation": self._missed_an_evaluation,
-            "failed_at": self._failed_at,
-            "spaces": self.spaces,
-        }
+        league = {"league": self.league.state_dict()} if self.league else {}
+        return (
+            state_of(self.policies, self.vector_size)
+            | league
+            | {
+                "flags": self.settings.at_start.model_dump(mode="json"),
+                "set_by_loop": self.settings.changed,
+                "stats": self.last_row,
+                "counters": self.metrics.state_dict(),
+                "env_options": to_saved(self.env_options),
+                "evaluated_at": self._evaluated_at,
+                "missed_an_evaluation": self._missed_an_evaluation,
+                "failed_at": self._failed_at,
+            }
+        )
 
     def _count_skip(self) -> None:
         self.metrics.skipped_updates += 1
-        self._skips_in_a_row += 1
-        if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
+        self._policy.skips_in_a_row += 1
+        if self._policy.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
             raise Diverged(
                 f"The gradient was NaN or infinite in {MAX_SKIPS_IN_A_ROW} updates in a row. "
                 "Look for the cause in the agent's loss, or lower --learning_rate."

@@ -46,8 +46,9 @@ class Symptoms:
     def __init__(self, agent: Agent, env_spaces: tuple[AnySpace, AnySpace], step: int) -> None:
         """`env_spaces` are of observations and actions. The run starts, or resumes, at `step`."""
         self._agent, self._observation_space, self._first_step = agent, env_spaces[0], step
-        # A trained agent's first return may be the best, and then cannot rise.
-        self._is_trained = bool(step or agent.config.init_from)
+        # A trained agent's first return may be the best, and then cannot rise. Nor can the mean
+        # return of players who win only what others lose.
+        self._is_trained = bool(step or agent.config.init_from or agent.config.players)
         self._least_entropy = _least_entropy(env_spaces[1])
         self._of_units: list[Symptom] | None = None
         self._of_window: list[Symptom] = []
@@ -61,10 +62,11 @@ class Symptoms:
     def current(self) -> list[Symptom]:
         return [*self._of_rewards(), *(self._of_units or []), *self._of_window]
 
-    def add_rollout(self, rollout: Rollout) -> None:
+    def add_rollout(self, rollout: Rollout, is_of_agent: bool = True) -> None:
+        """`is_of_agent` is false for that of another policy."""
         self._rollouts += 1
         self._has_reward = self._has_reward or bool(rollout.steps.reward.any())
-        if self._of_units is None:
+        if self._of_units is None and is_of_agent:
             self._of_units = list(_extreme_units(self._agent, self._observation_space, rollout))[:1]
 
     def add_row(self, row: Mapping[str, Any]) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 
 from torchbeast.errors import UsageError
 from torchbeast.importing import attribute_at, import_module
-from torchbeast.runs.directory import RECENT
+from torchbeast.runs.directory import RECENT, SNAPSHOTS
 
 _LIST = "~/.config/torchbeast/named.txt"
 
@@ -41,7 +41,7 @@ def check_saved(settings: Mapping[str, Any], given: Collection[str], checkpoint:
     """
     remember({name: settings[name] for name in settings if name in given})
     folder = checkpoint.resolve().parent
-    folder, named = folder.parent if folder.name == RECENT else folder, _read_list()
+    folder, named = folder.parent if folder.name in (RECENT, SNAPSHOTS) else folder, _read_list()
     for flag, name in _code_names({k: it for k, it in settings.items() if k not in given}):
         if _entry_of(name) not in named and (danger := _danger_of(name, folder)):
             raise UsageError(
@@ -63,7 +63,9 @@ def check_saved(settings: Mapping[str, Any], given: Collection[str], checkpoint:
 def _code_names(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """Each `module:name`, with its flag. An id alone runs only what is registered."""
     for flag in ("env", "agent"):
-        for name in map(str.strip, str(settings.get(flag) or "").split(",")):
+        for part in str(settings.get(flag) or "").split(","):
+            # An agent may come after its policy's name.
+            name = (part.rpartition("=")[2] if flag == "agent" else part).strip()
             if ":" in name:
                 yield flag, name
 

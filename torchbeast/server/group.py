@@ -1,10 +1,10 @@
 """A group: the envs that step together behind one link, with their episodes' totals."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from torchbeast.envs.factory import EnvFactory
 from torchbeast.envs.faults import ENV_EXCEPTIONS, env_raised
 from torchbeast.envs.members import Members
 from torchbeast.envs.spaces import Array, Leaf
@@ -13,8 +13,8 @@ from torchbeast.envs.values import ActionFormat, InfoFormat, ObservationFormat, 
 from torchbeast.errors import EnvError, UsageError
 from torchbeast.protocol import batched_env_pb2 as wire
 from torchbeast.protocol import messages
-from torchbeast.protocol.frame_stacks import find_axes
-from torchbeast.protocol.messages import ReplyWriter, fault_text
+from torchbeast.protocol.frame_stacks import FramePacker, find_axes
+from torchbeast.protocol.messages import ReplyWriter, fault_text, space_to_wire
 
 Failures = dict[int, EnvError]  # By position in the group.
 
@@ -25,14 +25,14 @@ class Group:
     Replies are views of the buffer given to `first_reply`, and valid until the next step.
     """
 
-    def __init__(
-        self, factory: EnvFactory, hello: wire.Hello, members: Members, replaces_envs: bool = True
-    ) -> None:
-        """The caller closes `members`, which this builds."""
+    def __init__(self, hello: wire.Hello, members: Members, replaces_envs: bool = True) -> None:
+        """The caller builds and closes `members`."""
+        if members.players:
+            raise UsageError("This env has players, which the 2019 TorchBeast does not know.")
         self._env_indices, self._members = list(hello.env_indices), members
         self._replaces_envs = replaces_envs
         self._size = size = len(hello.env_indices)
-        self.observation_space, self.action_space = members.build(factory, hello.tasks)
+        [(self.observation_space, self.action_space)] = members.spaces
         self._observations = ObservationFormat(self.observation_space)
         self._actions = ActionFormat(self.action_space, size)
         self._options = Options(hello.options)
@@ -40,11 +40,22 @@ class Group:
         self._reset(hello)
         self._totals = Totals(size)
         self.actions_size = self._actions.size
-        self.info_shapes = self._infos.shapes[: len(hello.info_keys)]
+        self._info_shapes = self._infos.shapes[: len(hello.info_keys)]
         self.sent_leaves = (
             self._observations.leaves + self._infos.leaves[: 2 * len(hello.info_keys)]
         )
         self.max_reply_size = messages.max_reply_size(self.sent_leaves, size)
+
+    def welcome(self) -> wire.Welcome:
+        features = {messages.EPISODIC_LIFE: self.has_lives, messages.FRAME_STACKS: self.stack_axes}
+        stacks = self.stack_axes.items()
+        return wire.Welcome(
+            observation_space=space_to_wire(self.observation_space),
+            action_space=space_to_wire(self.action_space),
+            features=[name for name, is_used in features.items() if is_used],
+            info_shapes=[wire.Shape(sizes=shape) for _, shape in self._info_shapes],
+            frame_stacks=[wire.FrameStack(leaf=at, axis=axis) for at, axis in stacks],
+        )
 
     def first_reply(self, buffer: memoryview) -> memoryview:
         """`buffer` holds `max_reply_size` zero bytes."""
@@ -88,6 +99,14 @@ class Group:
         if reasons:
             self.writer.add_replacements(reasons)
         return self.writer.reply
+
+    def last_reply(self) -> bytes:
+        """For a message. Call it once for each reply: it leaves out frames that were sent."""
+        return self._packer.pack() if self.stack_axes else bytes(self.writer.reply)
+
+    @functools.cached_property
+    def _packer(self) -> FramePacker:
+        return FramePacker(self.writer, self.sent_leaves, self.stack_axes)
 
     def reset(self) -> None:
         """Starts new episodes in all envs, wherever they are."""
@@ -180,14 +199,25 @@ class Group:
         reasons: dict[int, str] = {}
         for position, error in failures.items():
             reasons.setdefault(self._members.first_of(position), fault_text(error))
+        replace_each(reasons, self._rebuild)
+        return reasons
+
+    def _rebuild(self, first: int) -> None:
+        self._members.rebuild(first, self._block, self._infos)
+        failures: Failures = {}
+        self._find_bad_values(failures)
+        for position, error in failures.items():
+            if self._members.first_of(position) == first:
+                raise error
+
+
+def replace_each(reasons: dict[int, str], rebuild: Callable[[int], None]) -> None:
+    """Calls `rebuild` with each position. If that fails, the error says why it was called."""
+    for position, reason in reasons.items():  # worker.py reads `reason` off the stack.
         try:
-            for position in reasons:
-                reason = reasons[position]  # worker.py reads it off the stack.
-                self._members.rebuild(position, self._block, self._infos)
-            self._refuse_bad_values()
+            rebuild(position)
         except (EnvError, UsageError) as error:
             raise type(error)(f"{reason}\nIts replacement failed too: {error}") from None
-        return reasons
 
 
 def _allocate(leaves: Sequence[Leaf], count: int) -> list[Array]:

@@ -27,7 +27,8 @@ class AsOldApi:
             features=[messages.EPISODIC_LIFE] * is_atari,
         )
         try:
-            self._group = group = Group(factory, hello, self._members, replaces_envs=False)
+            self._members.build(factory, hello.tasks)
+            self._group = group = Group(hello, self._members, replaces_envs=False)
             group.first_reply(memoryview(bytearray(group.max_reply_size)))
         except BaseException:
             self.close()

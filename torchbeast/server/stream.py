@@ -16,13 +16,14 @@ from torchbeast.envs.spaces import padded
 from torchbeast.errors import EnvError, UsageError
 from torchbeast.protocol import batched_env_pb2 as wire
 from torchbeast.protocol import messages
-from torchbeast.protocol.frame_stacks import FramePacker
-from torchbeast.protocol.messages import MAX_OPTIONS_EVENT_BYTES, fault_text, space_to_wire
+from torchbeast.protocol.messages import MAX_OPTIONS_EVENT_BYTES, fault_text
+from torchbeast.server.game_group import GameGroup
 from torchbeast.server.group import Group
 
 _HEADER = struct.Struct("<QQ")  # The size of the actions or the reply, and where that starts.
 _STEPS, _FAULT, _REFUSAL, _LEFT = b"\0", b"\1", b"\2", b"\3"
 
+AnyGroup = Group | GameGroup
 Replies = Generator[wire.Reply, None, None]
 
 
@@ -32,7 +33,7 @@ class SharedMemory:
     def __init__(self, memory: int, wake_ups: socket.socket) -> None:
         self._memory, self._socket = memory, wake_ups
 
-    def map(self, group: Group) -> memoryview:
+    def map(self, group: AnyGroup) -> memoryview:
         """Sizes the memory for `group`, and returns the part that holds its replies."""
         self._reply_start = padded(_HEADER.size + group.actions_size + MAX_OPTIONS_EVENT_BYTES)
         size = self._reply_start + group.max_reply_size
@@ -48,7 +49,7 @@ class SharedMemory:
         os.close(self._memory)
         return self._region[self._reply_start :]
 
-    def serve(self, group: Group, first_reply: memoryview) -> None:
+    def serve(self, group: AnyGroup, first_reply: memoryview) -> None:
         """Steps `group` until it fails, or until either side shuts the socket down."""
         request = self._region[_HEADER.size : self._reply_start]
         with contextlib.suppress(ConnectionError):
@@ -82,7 +83,8 @@ def serve_group(
     """
     try:
         _check_hello(hello)
-        group = Group(load_factory(), hello, members)
+        members.build(load_factory(), hello.tasks)
+        group: AnyGroup = (GameGroup if members.players else Group)(hello, members)
         first_reply = group.first_reply(memory.map(group) if memory else _private_buffer(group))
         yield _welcome(group, hello, members)
         if memory:
@@ -94,15 +96,13 @@ def serve_group(
         yield wire.Reply(fault=wire.Fault(message=fault_text(error), usage=is_usage))
 
 
-def _steps(group: Group, requests: Iterator[wire.Request]) -> Replies:
-    packer = FramePacker(group.writer, group.sent_leaves, group.stack_axes)
-    last_steps = packer.pack if group.stack_axes else lambda: bytes(group.writer.reply)
-    yield wire.Reply(steps=last_steps())
+def _steps(group: AnyGroup, requests: Iterator[wire.Request]) -> Replies:
+    yield wire.Reply(steps=group.last_reply())
     for request in requests:
         if not request.HasField("actions"):
             raise UsageError("After its hello, a stream takes only actions.")
         group.step(request.actions)
-        yield wire.Reply(steps=last_steps())
+        yield wire.Reply(steps=group.last_reply())
 
 
 def _check_hello(hello: wire.Hello) -> None:
@@ -122,7 +122,7 @@ def _check_hello(hello: wire.Hello) -> None:
         raise UsageError("Only the learner that started a server can share memory with it.")
 
 
-def _private_buffer(group: Group) -> memoryview:
+def _private_buffer(group: AnyGroup) -> memoryview:
     for what, size, limit in (
         ("A reply", group.max_reply_size, messages.MAX_REPLY_BYTES),
         ("The actions", group.actions_size, messages.MAX_REQUEST_BYTES),
@@ -135,20 +135,9 @@ def _private_buffer(group: Group) -> memoryview:
     return memoryview(bytearray(group.max_reply_size))
 
 
-def _welcome(group: Group, hello: wire.Hello, members: Members) -> wire.Reply:
-    features = {
-        messages.EPISODIC_LIFE: group.has_lives,
-        messages.FRAME_STACKS: group.stack_axes,
-        messages.OPTIONS: messages.OPTIONS in hello.features,
-    }
-    welcome = wire.Welcome(
-        version=messages.VERSION,
-        observation_space=space_to_wire(group.observation_space),
-        action_space=space_to_wire(group.action_space),
-        features=[name for name, is_used in features.items() if is_used],
-        info_shapes=[wire.Shape(sizes=shape) for _, shape in group.info_shapes],
-        frame_stacks=[wire.FrameStack(leaf=at, axis=axis) for at, axis in group.stack_axes.items()],
-        notes=members.notes,
-        vector_size=members.vector_size,
-    )
+def _welcome(group: AnyGroup, hello: wire.Hello, members: Members) -> wire.Reply:
+    welcome = group.welcome()
+    welcome.version, welcome.vector_size = messages.VERSION, members.vector_size
+    welcome.features.extend([messages.OPTIONS] * (messages.OPTIONS in hello.features))
+    welcome.notes.extend(members.notes)
     return wire.Reply(welcome=welcome)

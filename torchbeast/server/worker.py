@@ -24,7 +24,7 @@ from torchbeast.protocol import batched_env_pb2 as wire
 from torchbeast.protocol import rpcenv
 from torchbeast.protocol.messages import MAX_FAULT_BYTES, fault_text
 from torchbeast.server import workers
-from torchbeast.server.group import Group
+from torchbeast.server.group import replace_each
 from torchbeast.server.old_gym import AsOldApi
 from torchbeast.server.stream import SharedMemory, serve_group
 from torchbeast.signals import STOP_SIGNALS, WARNING_SIGNALS
@@ -140,7 +140,7 @@ def activity_of(thread: int | None) -> wire.Activity:
     text = "".join(traceback.format_list(users_frames(stack)[-_FRAMES_SHOWN:])).rstrip()
     for caller, _ in traceback.walk_stack(frame):
         # The failure that it is mending would otherwise be lost with it.
-        if caller.f_code is Group._replace.__code__:
+        if caller.f_code is replace_each.__code__:
             text += f"\nIt was replacing an env: {caller.f_locals.get('reason')}"
     return wire.Activity(
         is_starting=any(entry.name in _STARTING for entry in stack),

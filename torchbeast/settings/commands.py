@@ -65,6 +65,13 @@ class _EpisodeSettings(Settings):
     """Record the episodes, as .mp4, .webm or .gif. By default model.mp4, beside model.tar."""
 
 
+class _OpponentSettings(Settings):
+    """Players"""
+
+    against: PathText | None = None
+    """random, or a run, to play from each seat equally often. Several RUNs play each other."""
+
+
 class _PlaceSettings(Settings):
     """Envs"""
 
@@ -84,15 +91,19 @@ class _PlaceSettings(Settings):
     """Use the CPU even if there is a GPU."""
 
 
-class EvalCommand(AccessSettings, _PlaceSettings, _PolicySettings, _EpisodeSettings):
+class EvalCommand(
+    AccessSettings, _PlaceSettings, _PolicySettings, _OpponentSettings, _EpisodeSettings
+):
     pass
 
 
 class ExportCommand(_PolicySettings):
     """Export"""
 
+    policy: str | None = None
+    """For an env with players, the name of a policy, or of one player."""
     output: PathText | None = None
-    """The .pt2 file to write. By default model.pt2, beside model.tar."""
+    """The .pt2 file to write. By default model.pt2 or model-POLICY.pt2, beside model.tar."""
 
 
 class CompareCommand(_RunSettings):

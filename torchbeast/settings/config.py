@@ -2,8 +2,10 @@
 
 import decimal
 import json
+import os
 import re
-from typing import Annotated, Any, Literal, get_origin
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self, get_origin
 
 import pydantic
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -50,6 +52,17 @@ def _as_info_key(key: str) -> str:
     if not key or key.startswith("_"):
         raise ValueError("a key must not be empty or begin with _")
     return key
+
+
+def _as_policies(value: Any) -> Any:
+    """Only the env's players show whether it is right, and the error then lists them."""
+    if not isinstance(value, str):
+        return json.dumps(value, default=list)
+    return word if (word := value.strip().lower()) in ("auto", "separate") else value
+
+
+def _as_paths(value: Any) -> Any:
+    return split_commas(os.fspath(value) if isinstance(value, os.PathLike) else value)
 
 
 def _as_count(value: Any) -> Any:
@@ -182,7 +195,7 @@ class AgentSettings(Settings):
     """Agent"""
 
     agent: str | None = None
-    """A custom agent, as module:Class."""
+    """A custom agent, as module:Class. With several policies, also POLICY=module:Class,..."""
     agent_kwargs: Arguments = {}
     """A JSON object of arguments for the agent's constructor."""
     network: Literal["auto", "normed", "mlp", "conv", "nature", "resnet"] = "auto"
@@ -191,6 +204,23 @@ class AgentSettings(Settings):
     """Where an image of three axes has its channels. legacy is the rule of torchbeast 1.0."""
     use_lstm: bool = False
     """Give the stock agent an LSTM."""
+    critic_keys: Annotated[tuple[str, ...], BeforeValidator(split_commas)] = ()
+    """Keys of a Dict observation that only the value sees. state is a PettingZoo env's state()."""
+
+
+class PlayerSettings(Settings):
+    """Players, of a PettingZoo env"""
+
+    policies: Annotated[str, BeforeValidator(_as_policies)] = "auto"
+    """auto shares one among players with equal spaces. Or separate, or {"red": ["red_0"], ...}."""
+    self_play: bool = False
+    """Play half of the games against snapshots of the run, most often those that it loses to."""
+    snapshot_interval: Count | None = None
+    """Steps between snapshots. By default, a fiftieth of --total_steps."""
+    max_snapshots: Annotated[Count, Field(le=1024)] = 16
+    """The most that are kept. They are thinned out evenly over the run."""
+    opponents: Annotated[tuple[PathText, ...], BeforeValidator(_as_paths)] = ()
+    """Other runs, checkpoints or random to play against. Without --self_play, in every game."""
 
 
 class LearningSettings(Settings):
@@ -368,12 +398,24 @@ class Config(
     LearnerSettings,
     EvaluationSettings,
     LearningSettings,
+    PlayerSettings,
     AgentSettings,
     AccessSettings,
     ActingSettings,
     EnvSettings,
 ):
     """The settings of a run. Those not given come from the resumed run, or else the preset."""
+
+    _players: tuple[str, ...] = pydantic.PrivateAttr(())
+
+    @property
+    def players(self) -> tuple[str, ...]:
+        """For an agent: the names of all of the env's players, which `step.player` counts."""
+        return self._players
+
+    def with_players(self, players: Sequence[str]) -> Self:
+        (copy := self.model_copy())._players = tuple(players)
+        return copy
 
 
 class ServerConfig(AccessSettings, EnvSettings):

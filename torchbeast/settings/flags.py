@@ -123,10 +123,11 @@ def parse_flags_and_runs(
     description: str,
     argv: Sequence[str],
     takes_several: bool = False,
+    file: str = "checkpoint",
 ) -> tuple[SettingsT, list[str]]:
     usage = f"%(prog)s RUN{'...' * takes_several} [--FLAG VALUE ...]"
     parser = _Parser(command, usage, description)
-    about = f"A run directory, its --xpid, or a {'logs.csv' if takes_several else 'checkpoint'}."
+    about = f"A run directory, its --xpid, or a {file}."
     parser.add_argument("RUN", nargs="+" if takes_several else 1, help=about)
     runs = (flags := _parse(parser, model, argv)).pop("RUN")
     return model(**flags), runs
@@ -227,7 +228,7 @@ def _parse_toml(text: str) -> dict[str, Any]:
             raise UsageError(f"It sets {name} twice. Keep one.")
         if name == "config":
             raise UsageError("One file cannot name another. Drop its config.")
-        if isinstance(value, dict) and not name.endswith(("kwargs", "options")):
+        if isinstance(value, dict) and not name.endswith(("kwargs", "options", "policies")):
             raise UsageError(f"Settings have no sections. Drop the line [{key}].")
         settings[name] = as_typed[key].replace("_", "") if isinstance(value, float) else value
     return settings

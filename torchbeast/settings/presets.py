@@ -102,6 +102,8 @@ _FIXED_FOR_A_RUN = (
     "network",
     "channels",
     "use_lstm",
+    "critic_keys",
+    "policies",
     "optimizer",
     "normalize_observations",
     "normalize_returns",
@@ -112,6 +114,8 @@ _OF_THE_WEIGHTS = (
     "network",
     "channels",
     "use_lstm",
+    "critic_keys",
+    "policies",
     "normalize_observations",
     "agent",
     "agent_kwargs",
@@ -135,7 +139,9 @@ def over_saved(given: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, 
     dropped = _FOR_ONE_START + ("env_servers",) * bool(saved.get("rank_table"))
     saved = {name: value for name, value in saved.items() if name not in dropped}
     for name in _FIXED_FOR_A_RUN:
-        if name in saved and given.get(name, "auto") not in ("auto", saved[name]):
+        value = given.get(name, "auto")
+        value = list(value) if isinstance(value, tuple) else value  # As JSON has it.
+        if name in saved and value not in ("auto", saved[name]):
             raise UsageError(
                 f"--{name} cannot change from {saved[name]} to {given[name]} on a resume. "
                 "Leave it out, or start a new run with another --xpid."
@@ -191,6 +197,9 @@ def unused_settings(given: Config, config: Config) -> list[str]:
         "env_options": evaluates_plainly and "on evaluation; see --eval_env_options",
         **dict.fromkeys(
             ("num_learner_threads", "num_inference_threads"), "any more; see --torch_threads"
+        ),
+        **dict.fromkeys(
+            ("snapshot_interval", "max_snapshots"), not config.self_play and "without --self_play"
         ),
         "num_buffers": "any more; see --max_learner_queue_size",
         "groups_per_server": config.deterministic and "with --deterministic",

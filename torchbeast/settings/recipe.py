@@ -54,6 +54,7 @@ class Situation(NamedTuple):
     action_space: AnySpace | None = None
     own_methods: Collection[str] = ()  # Those of `METHODS` that a custom agent overrides.
     has_stock_network: bool = False  # A custom agent has, if it extends ActorCritic.
+    players: int = 1  # The most that share a policy.
 
 
 def recipe(given: Mapping[str, Any], situation: Situation) -> dict[str, Any]:
@@ -81,7 +82,7 @@ def warn_of_few_steps(given: Config, config: Config) -> list[str]:
 
 
 def _sizes(given: Mapping[str, Any], situation: Situation) -> dict[str, int]:
-    """A rollout has a column for each env, so the policy lag is about 1 with any number of them."""
+    """A rollout has a column for each env and player, so the policy lag is always about 1."""
     learners = situation.learners
     length = given.get("unroll_length", BASE["unroll_length"])
     width = given.get("total_steps", BASE["total_steps"]) // (_FEWEST_ROLLOUTS * length)
@@ -89,7 +90,8 @@ def _sizes(given: Mapping[str, Any], situation: Situation) -> dict[str, int]:
     fewest = _fewest_envs(Config(**given), learners)
     envs = given.get("num_actors") or max(given.get("batch_size", width), fewest)
     least_width = learners * given.get("minibatches", 1)
-    width = given.get("batch_size") or max(width, envs, least_width)
+    columns = envs * situation.players
+    width = given.get("batch_size") or max(width, columns, least_width)
     if "batch_size" not in given and given.get("max_learner_queue_size"):
         width = min(width, given["max_learner_queue_size"])
     # A memory learns only from what happened within one column.
@@ -101,7 +103,7 @@ def _sizes(given: Mapping[str, Any], situation: Situation) -> dict[str, int]:
     count = _clamp(count, 1, min(_MOST_MINIBATCHES, width // learners))
     return {
         "num_actors": envs,
-        "total_steps": max(BASE["total_steps"], envs * _FEWEST_STEPS_PER_ENV),
+        "total_steps": max(BASE["total_steps"], columns * _FEWEST_STEPS_PER_ENV),
         "batch_size": width,
         "unroll_length": length,
         "minibatches": given.get("minibatches", count),

@@ -126,12 +126,10 @@ def share_at(place: Place, config: Config) -> Share:
             "so that each learner has an env on each of its servers."
         )
     cores = max(1, count_cores() // place.local_size)
-    # Taking turns, acting stops at a full batch by itself, and no group may be held back.
-    queue_limit = len(batch) + len(env_ids) if config.deterministic else max(len(batch), len(queue))
     return Share(
         env_ids,
         len(batch),
-        queue_limit,
+        max(len(batch), len(queue)),
         cores,
         Tasks.of_run(config.env, range(config.num_actors)),
         place.local_rank or 0,

@@ -1,6 +1,7 @@
 """`torchbeast export`: one step of a policy, as a program that needs only torch."""
 
 import functools
+import re
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from torchbeast.acting.layout import made_up_step
+from torchbeast.acting.probes import make_greedy
 from torchbeast.agents.agent import Agent
+from torchbeast.agents.critic_keys import CriticKeys
 from torchbeast.agents.data import Nest, Step
 from torchbeast.envs.spaces import Leaf, flatten_actions
 from torchbeast.errors import UsageError
@@ -18,15 +21,16 @@ from torchbeast.files import replace_atomically
 from torchbeast.fleet.handshake import EnvSpaces
 from torchbeast.runs.checkpoints import load_checkpoint
 from torchbeast.runs.directory import find_checkpoint
-from torchbeast.settings.commands import ExportCommand
-from torchbeast.trained.outputs import check_output
-from torchbeast.trained.policy import (
-    EnvActions,
+from torchbeast.runs.saved_agents import (
+    choose_policy,
     env_spaces_of,
     restore_agent,
     settings_of_agent,
-    torch_dtype,
 )
+from torchbeast.settings.commands import ExportCommand
+from torchbeast.settings.policies import listed
+from torchbeast.trained.outputs import check_output
+from torchbeast.trained.policy import EnvActions, torch_dtype
 
 # The tracer takes a size of 1 for a constant.
 _TRACED_BATCH_SIZE = 7
@@ -36,22 +40,30 @@ _TRACED_BATCH_SIZE = 7
 def export_run(run: str, command: ExportCommand) -> str:
     """Returns words that say what was written, and how to call it."""
     path = find_checkpoint(run, command.savedir)
-    output = check_output(command.output or path.with_suffix(".pt2"), "--output", [".pt2"])
-    saved = load_checkpoint(path)
+    # Each policy has a file of its own, and its name may be any text.
+    own_name = re.sub(r"[^\w.-]", "_", f"-{command.policy}") if command.policy else ""
+    usual = path.with_name(f"{path.stem}{own_name}.pt2")
+    output = check_output(command.output or usual, "--output", [".pt2"])
+    saved = choose_policy(load_checkpoint(path), command.policy)
     given = command.model_dump(exclude_unset=True, include={"agent", "agent_kwargs"})
     config = settings_of_agent(path, saved, given, "--agent module:name")
     env_spaces = env_spaces_of(saved)
-    program = _Program(restore_agent(path, saved, env_spaces, config, command.greedy), env_spaces)
-    inputs = _example_inputs(program, env_spaces)
-    action, _ = program(*inputs.values())
-    exported = _trace(program, tuple(inputs.values()))
+    agent, players = restore_agent(path, saved, env_spaces, config), saved["players"]
+    if command.greedy:
+        make_greedy(agent, env_spaces, torch.device("cpu"))
+    program = _Program(agent, env_spaces, players)
+    inputs = _example_inputs(program, env_spaces, players)
+    action, _ = program(**inputs)
+    exported = _trace(program, inputs)
+    numbers = listed([f"{number} for {env_spaces.players[number]}" for number in players])
     with replace_atomically(output) as file:
         torch.export.save(exported, file)
     return "\n".join(
         [
             f"Wrote {output}, with {'greedy' if command.greedy else 'sampled'} actions",
-            f"action, state = policy({', '.join(inputs)})",
+            f"action, state = policy({', '.join(inputs).replace('player', 'player=player')})",
             *_describe(inputs | {"action": action}),
+            *[f"player is {numbers}"] * ("player" in inputs),
         ]
     )
 
@@ -61,8 +73,10 @@ class _Program(nn.Module):
 
     initial_state: Tensor  # [1, S]
 
-    def __init__(self, agent: Agent, env_spaces: EnvSpaces) -> None:
+    def __init__(self, agent: Agent, env_spaces: EnvSpaces, players: Sequence[int]) -> None:
         super().__init__()
+        self.keys = CriticKeys.of(agent, env_spaces.is_wrapped)
+        self._players = players
         self.agent, self.env_actions = agent, EnvActions(env_spaces.action_space)
         leaves, structure = flatten_actions(env_spaces.action_space)
         memory = agent.initial_state(1), structure.unflatten([_zeros(leaf, 1) for leaf in leaves])
@@ -83,11 +97,15 @@ class _Program(nn.Module):
         first: Tensor,
         state: Tensor,
         info: dict[str, Tensor] | None = None,
+        player: Tensor | None = None,
     ) -> tuple[Nest, Tensor]:
         """Leaves are [B, ...]. Returns the action as the env takes it, and the next state."""
+        if len(self._players) == 1:
+            player = torch.full_like(first, self._players[0], dtype=torch.int64)
         agent_state, last_action = self._unpack(state)
         results = optree.tree_map(functools.partial(_zero_at, first), (last_action, reward))
-        step = Step(observation, results[0], results[1], first, info or {})
+        observation = self.keys.fill_in(observation, first)
+        step = Step(observation, results[0], results[1], first, info or {}, player)
         (action, *_), agent_state = self.agent.act(
             optree.tree_map(lambda leaf: leaf[None], step), agent_state
         )
@@ -115,20 +133,25 @@ def _zeros(leaf: Leaf, batch_size: int) -> Tensor:
     return torch.zeros(batch_size, *leaf.shape, dtype=torch_dtype(leaf.dtype))
 
 
-def _example_inputs(program: _Program, env_spaces: EnvSpaces) -> dict[str, Nest]:
+def _example_inputs(
+    program: _Program, env_spaces: EnvSpaces, players: Sequence[int]
+) -> dict[str, Nest]:
     step = optree.tree_map(lambda leaf: leaf[0], made_up_step(env_spaces, _TRACED_BATCH_SIZE))
     return {
-        "observation": step.observation,
+        "observation": program.keys.hide(step.observation),
         "reward": step.reward,
         "first": step.first,
         "state": program.initial_state.repeat(_TRACED_BATCH_SIZE, 1),
         **({"info": step.info} if step.info else {}),
+        **({"player": step.player + players[0]} if len(players) > 1 else {}),
     }
 
 
-def _trace(program: _Program, inputs: Sequence[Nest]) -> torch.export.ExportedProgram:
+def _trace(program: _Program, inputs: dict[str, Nest]) -> torch.export.ExportedProgram:
     batch = torch.export.Dim("batch")
-    shapes = optree.tree_map(lambda _: {0: batch}, inputs)
+    shapes = {name: optree.tree_map(lambda _: {0: batch}, it) for name, it in inputs.items()}
+    by_place = tuple(it for name, it in inputs.items() if name != "player")
+    by_name = {name: it for name, it in inputs.items() if name == "player"}
     # The file cannot hold buffers that are different parts of one array.
     for buffer in program.buffers():
         buffer.data = buffer.clone(memory_format=torch.contiguous_format)
@@ -136,7 +159,9 @@ def _trace(program: _Program, inputs: Sequence[Nest]) -> torch.export.ExportedPr
         with warnings.catch_warnings():
             # torch warns of what its own LSTM does.
             warnings.filterwarnings("ignore", ".*_flat_weights")
-            return torch.export.export(program, tuple(inputs), dynamic_shapes=shapes, strict=False)
+            return torch.export.export(
+                program, by_place, by_name, dynamic_shapes=shapes, strict=False
+            )
     except Exception as error:  # The same call has just run, so the cause is the tracing.
         cause = " ".join(str(error).strip().splitlines()[:2])
         raise UsageError(

@@ -1,52 +1,49 @@
-"""`torchbeast eval --video`: plays one env at a time, and streams its frames to ffmpeg."""
+"""`torchbeast eval --video`: plays one env at a time in this process, and records its frames."""
 
 import contextlib
 import copy
 import dataclasses
+import functools
+import itertools
 import math
 import os
 import sys
-from collections.abc import Generator
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
-import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
+from torchbeast.acting.probes import make_greedy
+from torchbeast.agents.agent import Agent
+from torchbeast.agents.critic_keys import CriticKeys
 from torchbeast.envs.factory import EnvFactory, Tasks
+from torchbeast.envs.games import Game
 from torchbeast.envs.members import check_statistics, env_seed
-from torchbeast.envs.spaces import Array, holdable_part
+from torchbeast.envs.spaces import holdable_part
 from torchbeast.envs.values import info_of_one
-from torchbeast.errors import SaveError, UsageError
+from torchbeast.errors import UsageError
 from torchbeast.evaluation.episodes import FIRST_SEED_KEY, Episode, summarise
-from torchbeast.evaluation.saved_run import describe_evaluation, settings_for
+from torchbeast.evaluation.games import Played, sides_against_opponent, summarise_games
+from torchbeast.evaluation.saved_run import describe_evaluation, entrants_of, settings_for
 from torchbeast.fleet.handshake import EnvSpaces
 from torchbeast.importing import missing_package
 from torchbeast.learning import compute
+from torchbeast.players.opponents import Entrant, RandomAgent
 from torchbeast.runs.checkpoints import load_checkpoint
 from torchbeast.runs.directory import find_checkpoint
+from torchbeast.runs.policies import teams_in
+from torchbeast.runs.saved_agents import env_spaces_of, restore_agent
 from torchbeast.settings.commands import EvalCommand
 from torchbeast.settings.config import Config
 from torchbeast.trained.outputs import check_output, require
-from torchbeast.trained.policy import TrainedPolicy, env_spaces_of, restore_agent
+from torchbeast.trained.policy import TrainedPolicy
+from torchbeast.trained.video_file import FORMATS, VideoFile
 
 _USUAL_EPISODES = 3
 _USUAL_FRAMES_PER_SECOND = 15
-
-# A palette for each frame, since one for all would have to wait for the last.
-_OWN_PALETTES = "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"
-# By suffix: the codec, its pixel format, and its options.
-FORMATS = {
-    ".mp4": ("libx264", "yuv420p", ["-crf", "20", "-preset", "veryfast"]),
-    ".webm": ("libvpx-vp9", "yuv420p", ["-crf", "30", "-b:v", "0", "-deadline", "realtime"]),
-    # No frame may refer to the one before, whose palette is another.
-    ".gif": ("gif", "pal8", ["-vf", _OWN_PALETTES, "-gifflags", "0"]),
-}
-_SMALLEST_SIDE = 320
-_CLOSE_SECONDS = 120
 
 
 def record_run(run: str, command: EvalCommand) -> dict[str, Any]:
@@ -60,6 +57,7 @@ def record_run(run: str, command: EvalCommand) -> dict[str, Any]:
     output = check_output(command.video or path.with_suffix(".mp4"), "--video", FORMATS)
     saved = load_checkpoint(path)
     config = settings_for(path, saved, command, is_drawn=True)
+    ours, theirs = entrants_of(run, path, saved, command)
     factories = EnvFactory(config.env, config.env_kwargs, use_vector_env=False).split()
     total = command.episodes if "episodes" in command.model_fields_set else _USUAL_EPISODES
     each = math.ceil(total / len(factories))
@@ -70,51 +68,120 @@ def record_run(run: str, command: EvalCommand) -> dict[str, Any]:
             observations, env.action_space, env_spaces_of(saved).info_shapes, False
         )
         env_spaces = env_spaces.with_actions(config.num_actions)
-        return TrainedPolicy(
-            restore_agent(path, saved, env_spaces, config, command.greedy), env_spaces
-        )
+        agent = restore_agent(path, saved, env_spaces, config)
+        if command.greedy:
+            make_greedy(agent, env_spaces, torch.device("cpu"))
+        return TrainedPolicy(agent, env_spaces)
 
-    episodes = []
+    episodes: list[Episode] = []
+    games: list[Played] = []
     torch.manual_seed(command.seed)
     with compute.threads(1), contextlib.closing(VideoFile(output)) as video:
         for index, factory in enumerate(factories):
             first_seed = env_seed(command.seed, index, FIRST_SEED_KEY, 0)
             with contextlib.closing(make_drawn_env(factory, index, first_seed)) as env:
                 check_statistics(env, factory.name)
-                policy = make_policy(env)
-                for seed in [first_seed, *[None] * (each - 1)]:
-                    result = _play(policy, env, factory.name, seed, config, video)
-                    episodes.append(Episode(index, *result))
-    score = summarise(episodes, Tasks.of_run(config.env, range(len(factories))))
-    return describe_evaluation(path, saved, config) | score | {"video": str(output)}
+                seeds = itertools.chain([first_seed], itertools.repeat(None))
+                draw = functools.partial(_draw, video, env, factory.name)
+                if isinstance(env, Game) and ours:
+                    for (side, policies), seed in zip(
+                        _lineups(env, ours, theirs, each), seeds, strict=False
+                    ):
+                        _play_game(policies, env, seed, config, draw)
+                        games.append(Played(index, side, env.returns, env.length, not env.is_over))
+                elif isinstance(env, Game) or ours:
+                    raise UsageError("Only one of this env and the run's env has players.")
+                else:
+                    policy = make_policy(env)
+                    for seed in itertools.islice(seeds, each):
+                        episodes.append(Episode(index, *_play(policy, env, seed, config, draw)))
+    tasks = Tasks.of_run(config.env, range(len(factories)))
+    score = (
+        summarise_games(games, tasks, teams_in(saved)[1]) if ours else summarise(episodes, tasks)
+    )
+    return describe_evaluation(path, saved, config, theirs) | score | {"video": str(output)}
+
+
+def _draw(video: VideoFile, env: gymnasium.Env[Any, Any] | Game, name: str) -> None:
+    drawn = env.env if isinstance(env, Game) else env
+    rate = getattr(drawn, "metadata", {}).get("render_fps") or _USUAL_FRAMES_PER_SECOND
+    video.add(frame_of(drawn, name), rate)
+
+
+def _lineups(
+    game: Game, ours: Entrant, theirs: Entrant | None, count: int
+) -> list[tuple[list[int], dict[int, TrainedPolicy]]]:
+    """For at least `count` games: the run's side, and each player's policy."""
+    own = ours.agents(game.players)
+    policies = _by_player(own)
+    if not theirs:
+        return [(list(range(len(game.players))), policies)] * count
+    # A random player heeds the same masks as the run does.
+    at_random = [
+        (RandomAgent(_unwrapped(agent, it)), _unwrapped(agent, it), team) for agent, it, team in own
+    ]
+    others = _by_player(theirs.agents(game.players) if theirs.path else at_random)
+    sides = sides_against_opponent([team for _, _, team in own])
+    lineups = [(side, others | {player: policies[player] for player in side}) for side in sides]
+    return lineups * math.ceil(count / len(sides))
+
+
+def _unwrapped(agent: Agent, env_spaces: EnvSpaces) -> EnvSpaces:
+    visible = CriticKeys.of(agent, env_spaces.is_wrapped).visible
+    return env_spaces._replace(observation_space=visible, is_wrapped=False)
+
+
+def _by_player(agents: Sequence[tuple[Agent, EnvSpaces, list[int]]]) -> dict[int, TrainedPolicy]:
+    return {at: TrainedPolicy(agent, own, [at]) for agent, own, team in agents for at in team}
+
+
+def _play_game(
+    policies: dict[int, TrainedPolicy],
+    game: Game,
+    seed: int | None,
+    config: Config,
+    draw: Callable[[], None],
+) -> None:
+    rows = game.reset(seed=seed, **as_arguments(config.env_options))
+    while True:
+        actions = {}
+        for row in rows:
+            if row.first:
+                policies[row.player].reset()
+            if not row.episode:
+                actions[row.player] = policies[row.player](row.observation, row.reward, row.info)
+        draw()
+        if game.is_over or game.length == config.eval_max_episode_steps:
+            return
+        rows = game.step(actions)
 
 
 def _play(
     policy: TrainedPolicy,
     env: gymnasium.Env[Any, Any],
-    name: str,
     seed: int | None,
     config: Config,
-    video: "VideoFile",
+    draw: Callable[[], None],
 ) -> tuple[float, int, bool]:
     """Returns the episode's return and length, and whether it was cut."""
-    rate = env.metadata.get("render_fps") or _USUAL_FRAMES_PER_SECOND
     policy.reset()
     observation, info = env.reset(seed=seed, **as_arguments(config.env_options))
-    video.add(frame_of(env, name), rate)
+    draw()
     reward: Any = 0.0
     total = 0.0
     for length in range(1, config.eval_max_episode_steps + 1):
         action = policy(observation, reward, info)
         observation, reward, terminated, truncated, info = env.step(action)
-        video.add(frame_of(env, name), rate)
+        draw()
         total += float(reward)
         if terminated or truncated:
             return total, length, False
     return total, config.eval_max_episode_steps, True
 
 
-def make_drawn_env(factory: EnvFactory, env_index: int, seed: int) -> gymnasium.Env[Any, Any]:
+def make_drawn_env(
+    factory: EnvFactory, env_index: int, seed: int
+) -> gymnasium.Env[Any, Any] | Game:
     # MuJoCo and pygame would first look for a display, and complain.
     if not {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
         os.environ.setdefault("MUJOCO_GL", "egl")
@@ -130,7 +197,7 @@ def make_drawn_env(factory: EnvFactory, env_index: int, seed: int) -> gymnasium.
     return _FirstEnv(env) if isinstance(env, VectorEnv) else env
 
 
-def frame_of(env: gymnasium.Env[Any, Any], name: str) -> Any:
+def frame_of(env: Any, name: str) -> Any:
     try:
         frame = env.render()
     except NotImplementedError:
@@ -141,7 +208,7 @@ def frame_of(env: gymnasium.Env[Any, Any], name: str) -> Any:
         raise UsageError(f"Cannot draw {name}: {' '.join(str(error).split())}") from None
     if frame is None:
         raise UsageError(
-            f"{name} draws nothing. For --video it must be a Gymnasium env that takes "
+            f"{name} draws nothing. For --video it must be an env that takes "
             'render_mode="rgb_array", and whose render() returns an image.'
         )
     return frame
@@ -182,65 +249,3 @@ class _FirstEnv(gymnasium.Env[Any, Any]):
 def as_arguments(options: dict[str, Any] | None) -> dict[str, Any]:
     """For a `reset`, which may change its options, or take none."""
     return {"options": copy.deepcopy(options)} if options else {}
-
-
-class VideoFile:
-    """All frames take the size of the first. A small one is enlarged, in whole pixels."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._writer: Generator[None, Any, None] | None = None
-
-    def add(self, frame: Any, frames_per_second: float) -> None:
-        """`frame` is [H, W], or [H, W, 3 or 4]: 0 to 255, or floats from 0 to 1."""
-        pixels = _as_rgb(np.asarray(frame))
-        if self._writer is None:
-            self._writer = self._start(pixels.shape[:2], frames_per_second)
-        rows, columns = (
-            np.arange(new) * old // new for new, old in zip(self._size, pixels.shape, strict=False)
-        )
-        try:
-            self._writer.send(pixels.take(rows, 0).take(columns, 1))
-        except OSError:
-            raise SaveError(f"Cannot write {self._path}. ffmpeg's reason is above.") from None
-
-    def close(self) -> None:
-        if self._writer:
-            self._writer.close()
-
-    def _start(self, size: tuple[int, ...], rate: float) -> Generator[None, Any, None]:
-        import imageio_ffmpeg  # An extra.
-
-        scale = math.ceil(_SMALLEST_SIDE / max(size))
-        # Players need even sides.
-        self._size = height, width = [side * scale + side * scale % 2 for side in size]
-        codec, pixel_format, options = FORMATS[self._path.suffix.lower()]
-        writer = imageio_ffmpeg.write_frames(
-            self._path,
-            (width, height),
-            pix_fmt_out=pixel_format,
-            fps=float(rate),
-            quality=None,
-            codec=codec,
-            macro_block_size=1,
-            ffmpeg_log_level="error",
-            ffmpeg_timeout=_CLOSE_SECONDS,
-            output_params=list(options),
-        )
-        writer.send(None)
-        return writer
-
-
-def _as_rgb(frame: Array) -> Array:
-    """Returns uint8 [H, W, 3]."""
-    pixels = frame[..., None] if frame.ndim == 2 else frame
-    is_image = pixels.ndim == 3 and pixels.shape[2] in (1, 3, 4) and pixels.size
-    if not is_image or pixels.dtype.kind not in "buif":
-        raise UsageError(
-            f"The env's render() gave {frame.dtype} {list(frame.shape)}, which is no image. "
-            "Make it return uint8 [height, width, 3]."
-        )
-    if pixels.dtype.kind in "bf" and pixels.max() <= 1:
-        pixels = pixels * 255.0
-    rgb = np.broadcast_to(pixels[..., :3], (*pixels.shape[:2], 3))
-    return rgb if rgb.dtype == np.uint8 else rgb.clip(0, 255).round().astype(np.uint8)

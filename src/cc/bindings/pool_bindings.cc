@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <array>
-#include <chrono>
 #include <cmath>
 #include <cstdint>
 #include <limits>
 #include <memory>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -47,15 +47,28 @@ class Loan {
   std::vector<py::buffer_info> views_;
 };
 
+// A store, the capacity of a batch, its steps, state, answers and next state, and the players.
+using PolicyParts =
+    std::tuple<std::shared_ptr<RolloutStore>, size_t, Buffers, Buffers, Buffers, Buffers, Sizes>;
+
 // The loan is the first base, so it outlives the pool.
 class BorrowingPool : private Loan, public ActorPool {
  public:
-  BorrowingPool(std::shared_ptr<RolloutStore> store, size_t capacity, const Buffers& steps,
-                const Buffers& state, const Buffers& answers, const Buffers& next_state,
-                bool lockstep)
-      : ActorPool(std::move(store),
-                  {capacity, borrow(steps), borrow(state), borrow(answers), borrow(next_state)},
-                  lockstep) {}
+  BorrowingPool(const std::vector<PolicyParts>& parts, bool lockstep)
+      : ActorPool(borrow_policies(*this, parts), lockstep) {}
+
+ private:
+  static Policies borrow_policies(Loan& loan, const std::vector<PolicyParts>& parts) {
+    Policies policies;
+    for (const auto& [store, capacity, steps, state, answers, next_state, players] : parts) {
+      require(store != nullptr);
+      policies.push_back({store,
+                          {capacity, loan.borrow(steps), loan.borrow(state), loan.borrow(answers),
+                           loan.borrow(next_state)},
+                          players});
+    }
+    return policies;
+  }
 };
 
 enum class Stop : uint8_t { kClosed, kSuspended, kNotFinite };
@@ -76,7 +89,7 @@ Stop answer_with(BorrowingPool& pool, NativePolicy& policy, const py::array& obs
     if (!std::all_of(log_probs, log_probs + *rows, [](float x) { return std::isfinite(x); })) {
       return Stop::kNotFinite;
     }
-    pool.answer(version);
+    pool.answer({version});
   }
   return Stop::kSuspended;
 }
@@ -134,17 +147,45 @@ void bind_store(py::module_& module) {
           "take",
           [](RolloutStore& store, const Buffers& steps, const Buffers& extras,
              const Buffers& decisions, const Buffers& transitions, const Buffers& state,
-             const py::buffer& env_id, int64_t min_version, double timeout) {
+             const py::buffer& env_id) {
             Loan loan;
             const RolloutArrays arrays{loan.borrow(steps),     loan.borrow(extras),
                                        loan.borrow(decisions), loan.borrow(transitions),
                                        loan.borrow(state),     loan.borrow({env_id}).front()};
             const py::gil_scoped_release release;
-            return store.take(arrays, min_version, std::chrono::duration<double>(timeout));
+            return store.take(arrays);
           },
           py::kw_only(), py::arg("steps"), py::arg("extras"), py::arg("decisions"),
-          py::arg("transitions"), py::arg("state"), py::arg("env_id"), py::arg("min_version"),
-          py::arg("timeout"));
+          py::arg("transitions"), py::arg("state"), py::arg("env_id"));
+  module.def(
+      "wait_for_rollout",
+      [](const std::vector<std::shared_ptr<RolloutStore>>& stores,
+         const std::vector<int64_t>& min_versions, double timeout) {
+        require(std::count(stores.begin(), stores.end(), nullptr) == 0);
+        // Giving the GIL to the acting thread would cost more than the look.
+        if (auto counts = wait_for_rollout(stores, min_versions, 0); counts || timeout <= 0) {
+          return counts;
+        }
+        const py::gil_scoped_release release;
+        return wait_for_rollout(stores, min_versions, timeout);
+      },
+      py::arg("stores"), py::arg("min_versions"), py::arg("timeout"));
+}
+
+void bind_game_result(py::module_& module) {
+  py::class_<GameResult>(module, "GameResult")
+      .def_readonly("env_id", &GameResult::env_id)
+      .def_readonly("lineup", &GameResult::lineup)
+      .def_readonly("returns", &GameResult::returns)
+      .def_readonly("length", &GameResult::length)
+      .def_readonly("is_cut", &GameResult::is_cut);
+}
+
+void set_lineups(BorrowingPool& pool, const std::vector<std::pair<int64_t, Sizes>>& pairs) {
+  std::vector<Lineup> lineups;
+  lineups.reserve(pairs.size());
+  for (const auto& [id, policies] : pairs) lineups.push_back({id, policies});
+  pool.set_lineups(std::move(lineups));
 }
 
 void bind_notice(py::module_& module) {
@@ -187,11 +228,17 @@ void bind_pool(py::module_& module) {
   bind_notice(module);
   bind_summary(module);
   bind_store(module);
+  bind_game_result(module);
   py::class_<BorrowingPool>(module, "ActorPool", py::multiple_inheritance())
-      .def(py::init<std::shared_ptr<RolloutStore>, size_t, const Buffers&, const Buffers&,
-                    const Buffers&, const Buffers&, bool>(),
-           py::arg("store").none(false), py::kw_only(), py::arg("capacity"), py::arg("steps"),
-           py::arg("state"), py::arg("answers"), py::arg("next_state"), py::arg("lockstep"))
+      .def(py::init<const std::vector<PolicyParts>&, bool>(), py::arg("policies"), py::kw_only(),
+           py::arg("lockstep"))
+      .def("set_lineups", &set_lineups, py::arg("lineups"))
+      .def("take_results", [](BorrowingPool& pool) { return pool.matchmaker().take_results(); })
+      .def(
+          "is_playing",
+          [](BorrowingPool& pool, size_t policy) { return pool.matchmaker().is_playing(policy); },
+          py::arg("policy"))
+      .def("counts", &ActorPool::counts)
       .def("add_group", &add_group, py::arg("id"), py::arg("link"), py::arg("env_ids"),
            py::arg("initial_state"), py::arg("timeout"), py::arg("frame_stacks"),
            py::arg("env_options"))
@@ -202,7 +249,7 @@ void bind_pool(py::module_& module) {
       .def("next_batch", &ActorPool::next_batch, py::arg("timeout"), WithoutGil())
       .def("answer_with", &answer_with, py::arg("policy"), py::arg("observation").noconvert(),
            py::arg("action").noconvert(), py::arg("log_prob").noconvert())
-      .def("answer", &ActorPool::answer, py::arg("policy_version"), WithoutGil())
+      .def("answer", &ActorPool::answer, py::arg("policy_versions"), WithoutGil())
       .def("close", &ActorPool::close);
 }
 

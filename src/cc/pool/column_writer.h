@@ -30,7 +30,16 @@ struct Arrival {
   bool truncated = false;
 };
 
-// Turns one env's rows into columns. The rule for episode boundaries lives here
+inline Arrival arrival_at(const Block& block, size_t env) {
+  return {block.observation.data(),
+          env,
+          load<float>(block.reward + (env * sizeof(float))),
+          block.first[env] != 0,
+          block.terminated[env] != 0,
+          block.truncated[env] != 0};
+}
+
+// Turns the rows of one env, or of one player in it, into columns. The rule for episode boundaries lives here
 // (docs/architecture.md). For one thread; never blocks.
 class ColumnWriter {
  public:

@@ -34,7 +34,7 @@ void FrameHistory::complete(StepsReply& reply) {
     std::memmove(stacks, stacks + inner, stacks_[index].size() - inner);
     scatter(stacks + older, stride, reply.observation[leaf], inner, format_.num_envs * outer);
 
-    const StepsReply::Event& event = reply.older_frames[index];
+    const Event& event = reply.older_frames[index];
     for (size_t position = 0; position < event.envs.size(); ++position) {
       scatter(stacks + (event.envs[position] * outer * stride), stride,
               event.arrays[0] + (position * outer * older), older, outer);

@@ -1,9 +1,15 @@
 #include "pool/rollout_store.h"
 
+#include <poll.h>
+
 #include <algorithm>
+#include <cerrno>
+#include <chrono>
+#include <cmath>
 #include <iterator>
 #include <limits>
 #include <stdexcept>
+#include <system_error>
 #include <utility>
 
 namespace torchbeast {
@@ -16,8 +22,8 @@ RolloutStore::RolloutStore(RowLayout layout, size_t unroll_length, size_t batch_
       queue_limit_(queue_limit),
       decision_fields_(layout_.action),
       transition_fields_{layout_.terminated, layout_.valid} {
-  if (unroll_length == 0 || batch_size == 0 || queue_limit < batch_size) {
-    throw std::invalid_argument("need unroll_length >= 1 and queue_limit >= batch_size >= 1");
+  if (unroll_length == 0 || queue_limit == 0 || queue_limit < batch_size) {
+    throw std::invalid_argument("need unroll_length >= 1, and queue_limit >= batch_size and 1");
   }
   decision_fields_.push_back(layout_.log_prob);
   decision_fields_.push_back(layout_.policy_version);
@@ -47,31 +53,41 @@ void RolloutStore::release(std::unique_ptr<Column> column) {
   free_.push_back(std::move(column));
 }
 
-bool RolloutStore::reserve(size_t count) {
+bool RolloutStore::has_room() {
   const std::scoped_lock lock(mutex_);
-  if (count > 0 && claimed_ >= queue_limit_) return false;
-  claimed_ += count;
-  return true;
+  return claimed_ < queue_limit_;
+}
+
+void RolloutStore::reserve(size_t count) {
+  const std::scoped_lock lock(mutex_);
+  if (batch_size_ > 0) claimed_ += count;
 }
 
 void RolloutStore::finish(std::unique_ptr<Column> column) {
+  if (batch_size_ == 0) {
+    release(std::move(column));
+    return;
+  }
   const std::scoped_lock lock(mutex_);
   finished_.push_back(std::move(column));
-  if (finished_.size() >= batch_size_) changed_.notify_one();
+  if (finished_.size() == batch_size_) filled_.wake();
 }
 
-std::optional<RolloutSummary> RolloutStore::take(const RolloutArrays& arrays, int64_t min_version,
-                                                 std::chrono::duration<double> timeout) {
-  check(arrays);
+std::optional<size_t> RolloutStore::count(int64_t min_version) {
+  const std::scoped_lock lock(mutex_);
+  if (closed_) return std::nullopt;
+  drop_older_than(min_version);
+  return finished_.size();
+}
+
+RolloutSummary RolloutStore::take(const RolloutArrays& arrays) {
+  const size_t width = arrays.env_id.size / sizeof(int64_t);
+  check(arrays, width);
   std::unique_lock lock(mutex_);
-  const auto is_ready = [&] {
-    drop_older_than(min_version);
-    return closed_ || finished_.size() >= batch_size_;
-  };
-  // A wait of no time would still sleep for the kernel's timer slack.
-  const bool ready = timeout.count() > 0 ? changed_.wait_for(lock, timeout, is_ready) : is_ready();
-  if (!ready || closed_) return std::nullopt;
-  const auto end = finished_.begin() + static_cast<std::ptrdiff_t>(batch_size_);
+  if (width == 0 || width > finished_.size()) {
+    throw std::invalid_argument("a rollout takes from one column to all that have finished");
+  }
+  const auto end = finished_.begin() + static_cast<std::ptrdiff_t>(width);
   Columns columns(std::make_move_iterator(finished_.begin()), std::make_move_iterator(end));
   finished_.erase(finished_.begin(), end);
 
@@ -81,7 +97,7 @@ std::optional<RolloutSummary> RolloutStore::take(const RolloutArrays& arrays, in
   lock.lock();
 
   std::move(columns.begin(), columns.end(), std::back_inserter(free_));
-  claimed_ -= batch_size_;
+  claimed_ -= width;
   if (claimed_ < queue_limit_) room_.wake();
   summary.queued_columns = finished_.size();
   summary.dropped_columns = std::exchange(dropped_, 0);
@@ -91,17 +107,17 @@ std::optional<RolloutSummary> RolloutStore::take(const RolloutArrays& arrays, in
 void RolloutStore::close() {
   const std::scoped_lock lock(mutex_);
   closed_ = true;
-  changed_.notify_all();
+  filled_.wake();
 }
 
-void RolloutStore::check(const RolloutArrays& arrays) const {
-  const size_t steps = unroll_length_ * batch_size_;
-  check_arrays(layout_.step, arrays.steps, steps + batch_size_);
-  check_arrays(layout_.extras, arrays.extras, steps + batch_size_);
+void RolloutStore::check(const RolloutArrays& arrays, size_t width) const {
+  const size_t steps = unroll_length_ * width;
+  check_arrays(layout_.step, arrays.steps, steps + width);
+  check_arrays(layout_.extras, arrays.extras, steps + width);
   check_arrays(decision_fields_, arrays.decisions, steps);
   check_arrays(transition_fields_, arrays.transitions, steps);
-  check_arrays(layout_.state, arrays.state, batch_size_);
-  check_arrays({{0, sizeof(int64_t)}}, {arrays.env_id}, batch_size_);
+  check_arrays(layout_.state, arrays.state, width);
+  check_arrays({{0, sizeof(int64_t)}}, {arrays.env_id}, width);
 }
 
 void RolloutStore::drop_older_than(int64_t min_version) {
@@ -123,15 +139,16 @@ int64_t RolloutStore::version(const Column& column, size_t row) const {
 }
 
 void RolloutStore::write(const Columns& columns, const RolloutArrays& arrays) const {
-  for (size_t b = 0; b < batch_size_; ++b) {
+  const size_t width = columns.size();
+  for (size_t b = 0; b < width; ++b) {
     const Column& column = *columns[b];
     for (size_t t = 0; t <= unroll_length_; ++t) {
       const char* row = &column.rows[t * layout_.row_size];
-      const size_t cell = (t * batch_size_) + b;
+      const size_t cell = (t * width) + b;
       unpack(layout_.step, row, arrays.steps.data(), cell);
       unpack(layout_.extras, row, arrays.extras.data(), cell);
       if (t < unroll_length_) unpack(decision_fields_, row, arrays.decisions.data(), cell);
-      if (t > 0) unpack(transition_fields_, row, arrays.transitions.data(), cell - batch_size_);
+      if (t > 0) unpack(transition_fields_, row, arrays.transitions.data(), cell - width);
     }
     unpack(layout_.state, column.state.data(), arrays.state.data(), b);
     store(arrays.env_id.data + (b * sizeof(int64_t)), column.env_id);
@@ -154,8 +171,35 @@ RolloutSummary RolloutStore::summarise(const Columns& columns) const {
     for (size_t t = 0; t < unroll_length_; ++t) version_sum += version(*column, t);
   }
   summary.mean_version =
-      static_cast<double>(version_sum) / static_cast<double>(unroll_length_ * batch_size_);
+      static_cast<double>(version_sum) / static_cast<double>(unroll_length_ * columns.size());
   return summary;
+}
+
+std::optional<std::vector<size_t>> wait_for_rollout(
+    const std::vector<std::shared_ptr<RolloutStore>>& stores,
+    const std::vector<int64_t>& min_versions, double timeout_seconds) {
+  using Seconds = std::chrono::duration<double>;
+  const auto deadline = std::chrono::steady_clock::now() + Seconds(timeout_seconds);
+  std::vector<size_t> counts(stores.size());
+  std::vector<pollfd> waits(stores.size());
+  while (true) {
+    bool is_any_whole = false;
+    for (size_t at = 0; at < stores.size(); ++at) {
+      if (waits[at].revents != 0) stores[at]->filled().clear();
+      waits[at] = {stores[at]->filled().descriptor(), POLLIN, 0};
+      const std::optional<size_t> count = stores[at]->count(min_versions.at(at));
+      if (!count) return std::nullopt;
+      counts[at] = *count;
+      is_any_whole = is_any_whole || *count >= stores[at]->batch_size();
+    }
+    if (is_any_whole) return counts;
+    const double left = Seconds(deadline - std::chrono::steady_clock::now()).count();
+    if (left <= 0) return std::nullopt;
+    const int milliseconds = static_cast<int>(std::ceil(std::min(left, 3600.0) * 1000));
+    if (poll(waits.data(), waits.size(), milliseconds) < 0 && errno != EINTR) {
+      throw std::system_error(errno, std::generic_category(), "poll");
+    }
+  }
 }
 
 }  // namespace torchbeast

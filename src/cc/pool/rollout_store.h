@@ -1,7 +1,5 @@
 #pragma once
 
-#include <chrono>
-#include <condition_variable>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
@@ -52,14 +50,16 @@ struct RolloutSummary {
 };
 
 // All column storage, and the queue of finished columns between the acting
-// thread and the learner. Every method is thread-safe; only take() blocks.
+// thread and the learner. Thread-safe; never blocks.
 class RolloutStore {
  public:
-  // `queue_limit`, at least `batch_size`, is where reserve() starts to refuse.
+  // `queue_limit`, at least `batch_size` and 1, is where has_room() turns false. With a
+  // `batch_size` of 0 it keeps no finished column, which is for a policy that does not learn.
   RolloutStore(RowLayout layout, size_t unroll_length, size_t batch_size, size_t queue_limit);
 
   const RowLayout& layout() const { return layout_; }
   size_t unroll_length() const { return unroll_length_; }
+  size_t batch_size() const { return batch_size_; }
 
   // Allocates all that `num_envs` envs in groups of up to `largest_group` can need.
   void provide_for(size_t num_envs, size_t largest_group);
@@ -68,27 +68,29 @@ class RolloutStore {
   std::unique_ptr<Column> acquire();
   void release(std::unique_ptr<Column> column);
 
-  // Claims room to finish `count` columns. This is the back-pressure: it fails
-  // while the queue is at its limit. A group's envs must go on together, so a
-  // claim that succeeds may pass the limit.
-  bool reserve(size_t count);
+  // This is the back-pressure: false while the queue is at its limit. A group's envs must go on
+  // together, so a reserve() that follows may pass the limit.
+  bool has_room();
+  void reserve(size_t count);
   void finish(std::unique_ptr<Column> column);
 
-  // Woken when columns leave the queue, so that reserve() is worth another try.
+  // Woken when columns leave the queue, so that has_room() is worth another try.
   Waker& room() { return room_; }
+  // Woken when the queue reaches `batch_size`, and by close().
+  Waker& filled() { return filled_; }
 
-  // Writes the `batch_size` columns that finished first, after dropping those
-  // begun before `min_version`. Blocks until finish() has brought enough; returns
-  // nothing after `timeout` or close().
-  std::optional<RolloutSummary> take(const RolloutArrays& arrays, int64_t min_version,
-                                     std::chrono::duration<double> timeout);
+  // The finished columns, after dropping those begun before `min_version`. Nothing once closed.
+  std::optional<size_t> count(int64_t min_version);
+
+  // Writes the columns that finished first: as many as `arrays` has, and at most count().
+  RolloutSummary take(const RolloutArrays& arrays);
 
   void close();
 
  private:
   using Columns = std::vector<std::unique_ptr<Column>>;
 
-  void check(const RolloutArrays& arrays) const;
+  void check(const RolloutArrays& arrays, size_t width) const;
   void drop_older_than(int64_t min_version);  // Needs mutex_.
   int64_t version(const Column& column, size_t row) const;
   void write(const Columns& columns, const RolloutArrays& arrays) const;
@@ -101,9 +103,9 @@ class RolloutStore {
   Fields decision_fields_;
   Fields transition_fields_;
   Waker room_;
+  Waker filled_;
 
   std::mutex mutex_;  // Guards all that follows.
-  std::condition_variable changed_;
   Columns free_;
   std::deque<std::unique_ptr<Column>> finished_;
   size_t allocated_ = 0;
@@ -111,5 +113,11 @@ class RolloutStore {
   size_t dropped_ = 0;
   bool closed_ = false;
 };
+
+// Blocks until one of `stores` has a whole rollout, and returns the count() of each. Returns
+// nothing after `timeout_seconds`, or once a store is closed.
+std::optional<std::vector<size_t>> wait_for_rollout(
+    const std::vector<std::shared_ptr<RolloutStore>>& stores,
+    const std::vector<int64_t>& min_versions, double timeout_seconds);
 
 }  // namespace torchbeast

@@ -38,7 +38,7 @@ class Reader {
 };
 
 void read_event(Reader& reader, size_t count, size_t num_envs, const Fields& fields,
-                StepsReply::Event& event) {
+                Event& event) {
   if (!event.envs.empty()) refuse("it has two events of one kind");
   const char* envs = reader.array(count, sizeof(uint32_t));
   for (size_t position = 0; position < count; ++position) {
@@ -74,15 +74,39 @@ void read_older_frames(Reader& reader, const ReplyFormat& format, StepsReply& re
   }
 }
 
-void read_replacements(Reader& reader, size_t count, size_t num_envs, StepsReply& reply) {
-  read_event(reader, count, num_envs, {{0, sizeof(uint32_t)}}, reply.replacements);
+void read_block(Reader& reader, size_t num_envs, const Fields& leaves, Block& block) {
+  block.reward = reader.array(num_envs, sizeof(float));
+  block.first = reader.array(num_envs, 1);
+  block.terminated = reader.array(num_envs, 1);
+  block.truncated = reader.array(num_envs, 1);
+  reader.arrays(num_envs, leaves, block.observation);
+  for (size_t env = 0; env < num_envs; ++env) {
+    if (!std::isfinite(load<float>(block.reward + (env * sizeof(float))))) {
+      refuse("it has a reward that is NaN or infinite");
+    }
+  }
+}
+
+void read_episodes(Reader& reader, size_t count, size_t num_envs, Event& episodes) {
+  static const Fields fields = {{0, sizeof(double)}, {0, sizeof(int64_t)}};
+  read_event(reader, count, num_envs, fields, episodes);
+}
+
+void read_replacements(Reader& reader, size_t count, size_t num_envs, const char* is_reset,
+                       Replacements& replacements) {
+  read_event(reader, count, num_envs, {{0, sizeof(uint32_t)}}, replacements);
+  replacements.reasons.clear();
   for (size_t position = 0; position < count; ++position) {
-    if (reply.first[reply.replacements.envs[position]] == 0) {
+    if (is_reset[replacements.envs[position]] == 0) {
       refuse("it has a replacement that was not reset");
     }
-    const auto size = load<uint32_t>(reply.replacements.arrays[0] + (position * sizeof(uint32_t)));
-    reply.reasons.emplace_back(reader.array(size, 1), size);
+    const auto size = load<uint32_t>(replacements.arrays[0] + (position * sizeof(uint32_t)));
+    replacements.reasons.emplace_back(reader.array(size, 1), size);
   }
+}
+
+[[noreturn]] void refuse_unknown(const EventHeader& header) {
+  refuse("it has an event of unknown kind " + std::to_string(header.kind));
 }
 
 }  // namespace
@@ -113,29 +137,22 @@ ReplyFormat::ReplyFormat(size_t group_size, Fields leaves, std::vector<FrameStac
 }
 
 void StepsReply::decode(ConstBytes bytes, const ReplyFormat& format) {
-  static const Fields episode_fields = {{0, sizeof(double)}, {0, sizeof(int64_t)}};
-
   const size_t num_envs = format.num_envs;
   Reader reader(bytes);
-  reward = reader.array(num_envs, sizeof(float));
-  first = reader.array(num_envs, 1);
-  terminated = reader.array(num_envs, 1);
-  truncated = reader.array(num_envs, 1);
-  reader.arrays(num_envs, format.in_block, observation);
+  read_block(reader, num_envs, format.in_block, *this);
   read_older_frames(reader, format, *this);
 
-  for (Event* event : {&episodes, &final_observations, &replacements}) event->envs.clear();
-  reasons.clear();
+  for (auto* envs : {&episodes.envs, &final_observations.envs, &replacements.envs}) envs->clear();
   while (!reader.done()) {
     const EventHeader header = read_header(reader);
     if (header.is(EventKind::kEpisodes)) {
-      read_event(reader, header.count, num_envs, episode_fields, episodes);
+      read_episodes(reader, header.count, num_envs, episodes);
     } else if (header.is(EventKind::kFinalObservations)) {
       read_event(reader, header.count, num_envs, format.observation, final_observations);
     } else if (header.is(EventKind::kReplacements)) {
-      read_replacements(reader, header.count, num_envs, *this);
+      read_replacements(reader, header.count, num_envs, first, replacements);
     } else {
-      refuse("it has an event of unknown kind " + std::to_string(header.kind));
+      refuse_unknown(header);
     }
   }
   for (const uint32_t env : final_observations.envs) {
@@ -143,14 +160,34 @@ void StepsReply::decode(ConstBytes bytes, const ReplyFormat& format) {
       refuse("it has a final observation for an env that did not end and reset");
     }
   }
-  for (size_t env = 0; env < num_envs; ++env) {
-    if (!std::isfinite(load<float>(reward + (env * sizeof(float))))) {
-      refuse("it has a reward that is NaN or infinite");
+}
+
+void GamesReply::decode(ConstBytes bytes, size_t num_envs, const std::vector<Fields>& leaves) {
+  Reader reader(bytes);
+  begins = reader.array(num_envs, 1);
+  players.resize(leaves.size());
+  for (size_t player = 0; player < leaves.size(); ++player) {
+    players[player].has_row = reader.array(num_envs, 1);
+    read_block(reader, num_envs, leaves[player], players[player]);
+  }
+
+  for (auto* envs : {&episodes.envs, &games.envs, &replacements.envs}) envs->clear();
+  while (!reader.done()) {
+    const EventHeader header = read_header(reader);
+    if (header.is(EventKind::kEpisodes)) {
+      read_episodes(reader, header.count, leaves.size() * num_envs, episodes);
+    } else if (header.is(EventKind::kGames)) {
+      const Fields fields = {{0, leaves.size() * sizeof(double)}, {0, sizeof(int64_t)}, {0, 1}};
+      read_event(reader, header.count, num_envs, fields, games);
+    } else if (header.is(EventKind::kReplacements)) {
+      read_replacements(reader, header.count, num_envs, begins, replacements);
+    } else {
+      refuse_unknown(header);
     }
   }
 }
 
-Episode StepsReply::episode(size_t position) const {
+Episode episode_at(const Event& episodes, size_t position) {
   return {load<double>(episodes.arrays[0] + (position * sizeof(double))),
           load<int64_t>(episodes.arrays[1] + (position * sizeof(int64_t)))};
 }

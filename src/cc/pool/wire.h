@@ -19,6 +19,7 @@ enum class EventKind : uint8_t {
   kFinalObservations = 2,
   kOlderFrames = 3,
   kReplacements = 4,
+  kGames = 5,
 };
 
 // A leaf of the observation, seen as bytes [outer, depth, inner], whose `depth`
@@ -50,29 +51,54 @@ struct Episode {
   size_t column = 0;  // Set once it is in a rollout.
 };
 
-// One reply of a group. It points into the bytes that it was decoded from.
-struct StepsReply {
-  // An event that lists some of the group's envs.
-  struct Event {
-    std::vector<uint32_t> envs;       // Increasing.
-    std::vector<const char*> arrays;  // Each has one value for each of `envs`.
-  };
+// What follows points into the bytes that it was decoded from.
 
-  // Throws LinkError unless `bytes` is a whole, well-formed reply.
-  void decode(ConstBytes bytes, const ReplyFormat& format);
+// An event that lists some of the group's envs.
+struct Event {
+  std::vector<uint32_t> envs;       // Increasing.
+  std::vector<const char*> arrays;  // Each has one value for each of `envs`.
+};
 
-  Episode episode(size_t position) const;
+struct Replacements : Event {
+  std::vector<ConstBytes> reasons;  // One for each of `envs`.
+};
 
+Episode episode_at(const Event& episodes, size_t position);
+
+// One value for each env, in each array.
+struct Block {
   const char* reward = nullptr;
   const char* first = nullptr;
   const char* terminated = nullptr;
   const char* truncated = nullptr;
   std::vector<const char*> observation;
+};
+
+// One reply of a group of single-agent envs.
+struct StepsReply : Block {
+  // Throws LinkError unless `bytes` is a whole, well-formed reply.
+  void decode(ConstBytes bytes, const ReplyFormat& format);
+
   Event episodes;
   Event final_observations;
   std::vector<Event> older_frames;  // One for each stack.
-  Event replacements;
-  std::vector<ConstBytes> reasons;  // One for each replacement.
+  Replacements replacements;
+};
+
+// One reply of a group of envs with players.
+struct GamesReply {
+  struct Player : Block {
+    const char* has_row = nullptr;
+  };
+
+  // Takes the leaves of each player. Throws LinkError unless `bytes` is a whole, well-formed reply.
+  void decode(ConstBytes bytes, size_t num_envs, const std::vector<Fields>& leaves);
+
+  const char* begins = nullptr;  // Whether each env has begun a game.
+  std::vector<Player> players;
+  Event episodes;  // Its `envs` are seats: the player times the number of envs, plus the env.
+  Event games;
+  Replacements replacements;
 };
 
 }  // namespace torchbeast

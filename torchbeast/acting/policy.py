@@ -1,0 +1,129 @@
+"""One policy's part of the pool: its copy of an agent, its batch, and its columns."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import optree
+
+from torchbeast import _core
+from torchbeast._core import RolloutSummary
+from torchbeast.acting.acting_copy import ActingCopy
+from torchbeast.acting.devices import Devices
+from torchbeast.acting.inference import Batch, Inference, as_acting
+from torchbeast.acting.layout import (
+    Layout,
+    as_buffers,
+    in_pool_order,
+    pack_by_env,
+    sizes_in_bytes,
+)
+from torchbeast.agents.agent import Agent
+from torchbeast.agents.data import Rollout
+from torchbeast.errors import UsageError
+from torchbeast.fleet.handshake import EnvSpaces
+from torchbeast.settings.sizes import Share
+
+
+class PolicySpec(NamedTuple):
+    """An agent, and whom it may play."""
+
+    agent: Agent
+    spaces: EnvSpaces  # Of the env, or of each of its `players`.
+    players: Sequence[int] = ()
+    learns: bool = True  # Otherwise its steps reach no rollout.
+    make_inference: Callable[[ActingCopy, Batch, Devices], Inference] = Inference
+
+
+class ActingPolicy:
+    """Its actor calls `publish`, `inference` and `initial_state` under the lock of acting."""
+
+    def __init__(
+        self,
+        spec: PolicySpec,
+        share: Share,
+        unroll_length: int,
+        devices: Devices,
+        is_in_lockstep: bool,
+    ) -> None:
+        self.spec, self.version = spec, 0
+        self.copy = ActingCopy(spec.agent, devices.acting)
+        capacity = len(share.env_ids) * max(1, len(spec.players))
+        # In lockstep, acting stops at a full rollout by itself, and no group may be held back.
+        queue_limit = share.batch_size + capacity if is_in_lockstep else share.queue_limit
+        sizes = (unroll_length, share.batch_size, queue_limit) if spec.learns else (1, 0, 1)
+        self._length, self.batch_size, queue_limit = sizes
+
+        storage = self._length + 1, capacity + queue_limit
+        with as_acting():
+            self._layout = layout = Layout(
+                self.copy.agent, spec.spaces, devices.acting, devices.needs_pinned_memory, storage
+            )
+        self.store = _core.RolloutStore(
+            observation=sizes_in_bytes(in_pool_order(layout.step)[0]),
+            action=sizes_in_bytes(layout.action),
+            extras=sizes_in_bytes(layout.extras),
+            state=sizes_in_bytes(layout.state),
+            unroll_length=self._length,
+            batch_size=self.batch_size,
+            queue_limit=queue_limit,
+        )
+        steps, answers = layout.allocate((layout.step, layout.answer), 1, capacity)
+        state, next_state = layout.allocate((layout.state, layout.state), capacity)
+        self.log_prob = answers[1].numpy()[0]
+        self.for_pool = (
+            self.store,
+            capacity,
+            as_buffers(in_pool_order(steps)),
+            as_buffers(state),
+            as_buffers(answers),
+            as_buffers(next_state),
+            spec.players,
+        )
+        self.inference = spec.make_inference(
+            self.copy, Batch(steps, state, answers, next_state), devices
+        )
+
+    def publish(self, version: int) -> None:
+        """Brings the copy up to date with its agent."""
+        if not self.copy.follow_attributes():
+            self.copy.check_same_parameters()
+            self._renew_copy()
+        self.copy.copy_state_to(self.copy.agent)
+        self.version = version
+        self.inference.follow(version)
+
+    def initial_state(self, num_envs: int) -> bytes:
+        """Packed as the pool takes it."""
+        with as_acting():
+            return pack_by_env(self.copy.agent.initial_state(num_envs))
+
+    @property
+    def has_state(self) -> bool:
+        return bool(optree.tree_leaves(self._layout.state))
+
+    def take(self, waiting: int) -> tuple[Rollout, RolloutSummary | None]:
+        """A rollout of the oldest of the `waiting` columns, or with none a blank one."""
+        if not waiting:
+            return self._layout.blank_rollout(self._length, self.spec.players[0]), None
+        rollout = self._layout.allocate_rollout(self._length, min(waiting, self.batch_size))
+        return rollout, self.store.take(
+            steps=as_buffers(in_pool_order(rollout.steps)),
+            extras=as_buffers(rollout.extras),
+            decisions=as_buffers((rollout.action, rollout.log_prob, rollout.policy_version)),
+            transitions=as_buffers((rollout.terminated, rollout.valid)),
+            state=as_buffers(rollout.state),
+            env_id=rollout.env_id.numpy(),
+        )
+
+    def close(self) -> None:
+        """Frees the storage. Only `copy` stays."""
+        del self.store, self.for_pool, self.inference
+
+    def _renew_copy(self) -> None:
+        if not (self.inference.follows_new_layers and self.copy.can_be_renewed):
+            raise UsageError(
+                "The agent's layers, hooks or methods have changed, and acting cannot follow that "
+                "under --shard or CUDA graphs. Make the change in the constructor of an agent of "
+                "your own."
+            )
+        self.copy.renew()

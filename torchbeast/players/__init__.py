@@ -1,0 +1,1 @@
+"""Who plays against a run: its own snapshots, other runs, and a random player."""
