@@ -10,14 +10,14 @@ from typing import Any
 
 import psutil
 
-from benchmarks import comparison, gpu, links, reports, time_to_score
+from benchmarks import comparison, games, gpu, links, reports, time_to_score
 from benchmarks.peers.catalog import PEERS
 from benchmarks.peers.install import Installed, install
 from benchmarks.processes import ROOT, MeasurementError, in_fresh_process
 from benchmarks.workloads import OWN_WORKLOADS, WORKLOADS
 
 _WITH_PEERS = [*WORKLOADS, *OWN_WORKLOADS, "solve", "pool", "links"]
-_BY_DEFAULT = [*WORKLOADS, *OWN_WORKLOADS, "solve", "sync", "scale"]
+_BY_DEFAULT = [*WORKLOADS, *OWN_WORKLOADS, "team", "self-play", "solve", "sync", "scale"]
 _ON_REQUEST = ["pool", "links", "soak", "learn"]
 
 
@@ -88,6 +88,10 @@ def report(name: str, flags: argparse.Namespace, peers: Sequence[Installed]) -> 
             return time_to_score.report_learn(
                 flags.tasks, peers, flags.seeds or (1, 2, 3), flags.limit
             )
+        case "team":
+            return games.report_team(*effort)
+        case "self-play":
+            return games.report_self_play(*effort)
         case "pool":
             return links.report_pool(*effort)
         case "links":

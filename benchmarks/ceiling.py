@@ -35,7 +35,7 @@ def measure_ceiling(workload: Workload, seconds: float) -> Ceiling:
     is_vector = isinstance(env, VectorEnv)
     space: Any = env.single_observation_space if is_vector else env.observation_space
     num_actions = int((env.single_action_space if is_vector else env.action_space).n)
-    env_seconds = _seconds_a_step(step_envs, seconds / 3)
+    env_seconds = seconds_a_step(step_envs, seconds / 3)
     env.close()
 
     network = plain.PlainNetwork(workload.network, space.shape, num_actions)
@@ -59,10 +59,10 @@ def measure_ceiling(workload: Workload, seconds: float) -> Ceiling:
         plain.update(network, optimizer, *rollout)
         return workload.samples_per_update
 
-    return Ceiling(env_seconds, *(_seconds_a_step(part, seconds / 3) for part in (infer, update)))
+    return Ceiling(env_seconds, *(seconds_a_step(part, seconds / 3) for part in (infer, update)))
 
 
-def _seconds_a_step(work: Callable[[], int], seconds: float) -> float:
+def seconds_a_step(work: Callable[[], int], seconds: float) -> float:
     work()
     steps, start = 0, time.process_time()
     while (spent := time.process_time() - start) < seconds:

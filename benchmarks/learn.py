@@ -64,7 +64,10 @@ def main() -> None:
             path = result_path(flags.docs, task, seed)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(result) + "\n")
-            print(f"{task.name}, seed {seed}: {result['final_return']}", flush=True)
+            print(
+                f"{task.name}, seed {seed}: {result.get('score', result['final_return'])}",
+                flush=True,
+            )
     finally:
         threads.shutdown(cancel_futures=True)
         write_report(flags.docs)
@@ -72,7 +75,8 @@ def main() -> None:
 
 def train(task: Task, seed: int, savedir: Path, core: int) -> dict[str, Any]:
     run_dir = savedir.absolute() / result_path(savedir, task, seed).stem
-    flags = ["--env", f"benchmarks.learning_envs:{task.factory or task.name}", *task.flags]
+    module = "game_envs" if task.has_players else "learning_envs"
+    flags = ["--env", f"benchmarks.{module}:{task.factory or task.name}", *task.flags]
     flags += ["--total_steps", str(task.steps), "--seed", str(seed)]
     where = [
         "--savedir",
@@ -102,6 +106,9 @@ def train(task: Task, seed: int, savedir: Path, core: int) -> dict[str, Any]:
         exam = ["--greedy", "--json", "--episodes", str(_GREEDY_EPISODES)]
         score = json.loads(_run_on(core, "torchbeast", "eval", str(run_dir), *exam))
         result["greedy_return"] = round(score["mean_return"], 1)
+    if task.has_players:
+        verdict = _run_on(core, "benchmarks.game_judges", task.name, str(run_dir))
+        result["score"], result["words"] = json.loads(verdict.splitlines()[-1])
     return result | {"curve": curve}
 
 

@@ -21,6 +21,7 @@ class Task(NamedTuple):
     source: str = ""  # Of the target.
     flags: tuple[str, ...] = ()
     factory: str = ""  # In learning_envs.py. By default, `name`.
+    has_players: bool = False  # Then game_envs.py has its factory, and game_judges.py its score.
     has_greedy_score: bool = False
 
 
@@ -34,6 +35,10 @@ def _minatar(name: str, title: str, target: float, source: str = "MinAtar's auth
 
 def _cartpole_with(name: str, title: str, steps: int, *flags: str) -> Task:
     return Task(name, title, steps, 475, flags=flags, factory="cartpole")
+
+
+def _game(name: str, title: str, steps: int, target: float, source: str, *flags: str) -> Task:
+    return Task(name, title, steps, target, source, flags, has_players=True)
 
 
 TABLES = {
@@ -74,6 +79,13 @@ TABLES = {
         _cartpole_with("two_learners", "`--num_learners 2`", 300_000, "--num_learners", "2"),
         _cartpole_with("short", "a short run", 100_000),
     ],
+    "players": [
+        _game("tictactoe", "Tic-tac-toe", 1_000_000, 1, "share of games not lost", "--self_play"),
+        _game("connect_four", "Connect Four", 2_000_000, 0.98, "share of wins", "--self_play"),
+        _game("spread", "`simple_spread`", 6_000_000, -17.7, "return", "--critic_keys", "state"),
+        _game("speaker_listener", "`simple_speaker_listener`", 1_000_000, -20, "return"),
+        _game("kuhn", "Kuhn poker", 500_000, -0.2, "minus the exploitability", "--self_play"),
+    ],
 }
 TASKS = [task for tasks in TABLES.values() for task in tasks]
 
@@ -90,7 +102,11 @@ def write_report(docs: Path) -> None:
         return [json.loads(path.read_text()) for path in paths if path.exists()]
 
     results = {task: results_of(task) for task in TASKS}
-    if scored := {task: runs for task, runs in results.items() if runs and task.source}:
+    if scored := {
+        task: runs
+        for task, runs in results.items()
+        if runs and task.source and not task.has_players
+    }:
         _draw(scored).savefig(docs / "learning" / "curves.png", dpi=70)
     text = (page := docs / "learning.md").read_text()
     for name, tasks in TABLES.items():
@@ -103,16 +119,21 @@ def write_report(docs: Path) -> None:
 
 def _row(task: Task, runs: Sequence[Any]) -> dict[str, str]:
     cells = {"Task" if task.source else "Change": task.title, "Steps": _count(task.steps)}
-    if task.source:
+    if task.has_players:
+        flags = f"`{' '.join(task.flags)}`" * bool(task.flags)
+        cells |= {"Flags": flags, "Score": task.source, "Target": _score(task.target)}
+    elif task.source:
         cells |= {"Target": _score(task.target), "Its source": task.source}
     if not runs:
-        return cells | {"Return": "not run"}
-    returns = [run["final_return"] for run in runs]
-    cells["Return"] = _score(mean := statistics.fmean(returns))
+        return cells | {"Result" if task.has_players else "Return": "not run"}
+    returns = [run["score" if task.has_players else "final_return"] for run in runs]
+    cells["Result" if task.has_players else "Return"] = _score(mean := statistics.fmean(returns))
     if task.has_greedy_score:
         cells["Return"] += f" (greedy {_score(statistics.fmean(r['greedy_return'] for r in runs))})"
     cells["By seed"] = "; ".join(map(_score, returns))
     cells["Met"] = ("yes" if mean >= task.target else "**no**") if len(runs) == len(SEEDS) else "?"
+    if task.has_players:
+        cells["Also, by seed"] = "; ".join(filter(None, (run["words"] for run in runs)))
     if not task.source:
         steps = statistics.median(run["steps_to_target"] or math.inf for run in runs)
         cells["Solved after"] = _count(steps) if math.isfinite(steps) else "never"

@@ -110,12 +110,12 @@ class Rig {
         store_(
             std::make_shared<RolloutStore>(RowLayout({{8}, {8}, {}, {8}}), length, width, width)),
         pool_(Policies{{store_,
-                {capacity,
-                 steps_.arrays(),
-                 {bytes_of(state_)},
-                 {bytes_of(action_), bytes_of(log_prob_)},
-                 {bytes_of(next_state_)}},
-                {}}}) {}
+                        {capacity,
+                         steps_.arrays(),
+                         {bytes_of(state_)},
+                         {bytes_of(action_), bytes_of(log_prob_)},
+                         {bytes_of(next_state_)}},
+                        {}}}) {}
 
   ActorPool& pool() { return pool_; }
 

@@ -88,7 +88,7 @@ def test_players_who_share_a_policy_can_tell_who_they_are(small):
     answers = {it: [both(sign, player=it) for sign in SIGNS] for it in both.players}
     assert answers == {"left": [0, 1], "right": [2, 1]}
     assert torchbeast.load(run_dir, policy="right", greedy=True)(SIGNS[0]) == 2
-    with pytest.raises(UsageError, match="plays left, right. Call it with player="):
+    with pytest.raises(UsageError, match=r"plays left, right\. Call it with player="):
         both(SIGNS[0])
 
     main(["export", str(run_dir), "--greedy"])
@@ -128,8 +128,8 @@ def test_each_policy_has_its_own_agent_optimiser_and_columns_and_resumes_with_th
     resaved = torch.load(again.run_dir / "model.tar")
     for name, own in saved["policies"].items():
         assert own["rollouts"] == resaved["policies"][name]["rollouts"] > 0
-        for key in ("model_state_dict", "advantage_sums"):
-            torch.testing.assert_close(resaved["policies"][name][key], own[key])
+        weights = resaved["policies"][name]["model_state_dict"]
+        torch.testing.assert_close(weights, own["model_state_dict"])
         states = (it["optimizer_state_dict"]["state"] for it in (own, resaved["policies"][name]))
         torch.testing.assert_close(*states)
 

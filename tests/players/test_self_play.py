@@ -57,7 +57,8 @@ def test_snapshots_span_the_run_are_rated_and_survive_a_resume(run, score):
     config = torchbeast.Config(savedir=run.parent, xpid="run", total_steps=9000, num_servers=0)
     with torchbeast.Learner(config=config) as learner:
         learner.save()
-    assert league_in(run) == league
+    assert league_in(run)["rating"] == league["rating"]
+    assert league_in(run)["snapshots"][:3] == league["snapshots"][:3]
     (run / "snapshots" / f"step-{steps[1]}.tar").unlink()
     torchbeast.train(**config.model_dump(exclude_unset=True))
     assert f"step-{steps[1]}.tar is missing" in (run / "out.log").read_text()

@@ -62,7 +62,7 @@ def test_a_trace_has_acting_learning_and_waiting(make_learner, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("cores", "settings", "sizes"),
+    ("cores", "settings", "expected"),
     [
         (2, {"env": "CartPole-v1"}, (64, None, 1)),
         (64, {"env": "CartPole-v1"}, (64, None, 2)),
@@ -77,10 +77,12 @@ def test_a_trace_has_acting_learning_and_waiting(make_learner, tmp_path, monkeyp
         (16, {"env": "PongNoFrameskip-v4"}, (4, 4, 2)),
     ],
 )
-def test_default_sizes_follow_the_batch_the_env_and_the_cores(cores, settings, sizes, monkeypatch):
+def test_default_sizes_follow_the_batch_the_env_and_the_cores(
+    cores, settings, expected, monkeypatch
+):
     monkeypatch.setattr(sizes, "count_cores", lambda: cores)
     config = presets.complete(settings | sizes.fleet_size(settings, is_alone=True))
-    assert (config.num_actors, config.num_servers, config.groups_per_server) == sizes
+    assert (config.num_actors, config.num_servers, config.groups_per_server) == expected
 
 
 @pytest.mark.parametrize(("servers", "threads"), [(None, 1), (3, 1), (2, 2)])

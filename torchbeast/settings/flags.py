@@ -16,7 +16,6 @@ from pydantic.fields import FieldInfo
 
 from torchbeast.errors import CollectiveError, EnvError, SaveError, UsageError, did_you_mean
 from torchbeast.files import read_text
-from torchbeast.settings import presets
 from torchbeast.settings.commands import PATH_IS_OPTIONAL
 from torchbeast.settings.config import Config, Settings
 
@@ -208,6 +207,8 @@ def with_file(given: Config) -> Config:
     """`given` on top of the settings in its --config, all of which then count as given."""
     if given.config is None:
         return given
+    from torchbeast.settings import presets  # Only now: --help should not wait for NumPy.
+
     text = read_text(given.config, "--config")
     try:
         below = Config(**_parse_toml(text))

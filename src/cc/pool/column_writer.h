@@ -39,8 +39,8 @@ inline Arrival arrival_at(const Block& block, size_t env) {
           block.truncated[env] != 0};
 }
 
-// Turns the rows of one env, or of one player in it, into columns. The rule for episode boundaries lives here
-// (docs/architecture.md). For one thread; never blocks.
+// Turns the rows of one env, or of one player in it, into columns. The rule for episode boundaries
+// lives here (docs/architecture.md). For one thread; never blocks.
 class ColumnWriter {
  public:
   ColumnWriter(RolloutStore& store, int64_t env_id, ConstBytes initial_state);

@@ -5,8 +5,8 @@
 namespace torchbeast {
 
 GameGroup::GameGroup(GroupOptions group_options, const Policies& policies,
-                     std::vector<const RowLayout*> layouts, Writers writers,
-                     Matchmaker& matchmaker, Notices& notices)
+                     std::vector<const RowLayout*> layouts, Writers writers, Matchmaker& matchmaker,
+                     Notices& notices)
     : Group(std::move(group_options), notices),
       policies_(policies),
       layouts_(std::move(layouts)),

@@ -37,8 +37,7 @@ class Reader {
   ConstBytes rest_;
 };
 
-void read_event(Reader& reader, size_t count, size_t num_envs, const Fields& fields,
-                Event& event) {
+void read_event(Reader& reader, size_t count, size_t num_envs, const Fields& fields, Event& event) {
   if (!event.envs.empty()) refuse("it has two events of one kind");
   const char* envs = reader.array(count, sizeof(uint32_t));
   for (size_t position = 0; position < count; ++position) {
