@@ -83,7 +83,7 @@ Later versions open these files, and talk to these peers.
 
 | What | Version | Described in |
 |---|---|---|
-| `model.tar` and the other checkpoints | 1, or {checkpoints.FORMAT_VERSION} with players | [Training]({RUN_FILES}) |
+| `model.tar` and other checkpoints | 1, {checkpoints.FORMAT_VERSION} | [Training]({RUN_FILES}) |
 | `meta.json` | {metadata.FORMAT_VERSION} | [Training]({RUN_FILES}) |
 | `logs.csv`, `fields.csv` and their columns | | [Training]({RUN_FILES}) |
 | A `--config` file | | [Training](training.md#settings) |

@@ -16,7 +16,7 @@ from torchbeast.envs.factory import EnvFactory
 from torchbeast.fleet.fleet import ServerList
 from torchbeast.runs import progress
 from torchbeast.runs.metrics import ADVICE
-from torchbeast.settings import presets
+from torchbeast.settings import presets, sizes
 
 CLASSIC = {"env": "CartPole-v1", "preset": "classic"}
 

@@ -21,7 +21,7 @@ from torchbeast.agents.encoder import (
 from torchbeast.agents.normalization import standardized_leaves
 from torchbeast.agents.policy_head import start_even
 from torchbeast.envs.images import SMALLEST_NATURE_SIDE, SMALLEST_SIDE, image_side
-from torchbeast.envs.spaces import flatten_actions, flatten_space, has_box
+from torchbeast.envs.spaces import Leaf, flatten_actions, flatten_space, has_box
 from torchbeast.errors import UsageError
 from torchbeast.settings.config import Config
 
@@ -29,6 +29,8 @@ from torchbeast.settings.config import Config
 Features = tuple[Tensor, Tensor | None]
 
 _FIRST_DEVIATION = 0.5
+# Of a smaller board, a 3x3 convolution would leave too few features.
+_SMALLEST_CONVOLVED = 5
 
 
 class Network:
@@ -48,9 +50,9 @@ class Network:
 class NormedMlp(Network):
     """Linear, layer norm and ReLU layers on the joined leaves of any observation.
 
-    Images are convolved first. `hidden_sizes` is by default 64 and 64, or 128 before an LSTM. If
-    `separate_value`, which by default is if there is no LSTM, the value has layers of its own,
-    twice as wide.
+    Images with sides of 5 or more are convolved first. `hidden_sizes` is by default 64 and 64, or
+    128 before an LSTM. If `separate_value`, which by default is if there is no LSTM, the value has
+    layers of its own, twice as wide.
     """
 
     def __init__(
@@ -69,7 +71,7 @@ class NormedMlp(Network):
         leaves, self._structure = flatten_space(space, "observation")
         if agent.config.normalize_observations:
             leaves = standardized_leaves(leaves)
-        agent.leaves = nn.ModuleList(map(leaf_encoder, leaves))
+        agent.leaves = nn.ModuleList(map(_encoder_of, leaves))
         sizes = [sum(part.size for part in agent.leaves), *hidden_sizes]
         agent.layers = _relu_layers(sizes, layer_norm)
         agent._add_heads(sizes[-1], lstm_size=sizes[-1])
@@ -212,7 +214,7 @@ class CentralValue(nn.Module):
         leaves, self._structure = flatten_space(space, "observation")
         if config.normalize_observations:
             leaves = standardized_leaves(leaves, any_box=config.network == "normed")
-        self.leaves = nn.ModuleList(parts := list(map(leaf_encoder, leaves)))
+        self.leaves = nn.ModuleList(parts := list(map(_encoder_of, leaves)))
         sizes = [memory_size + sum(part.size for part in parts), *hidden_sizes]
         self.layers = _relu_layers(sizes, layer_norm=True)
         self.head = nn.Linear(sizes[-1], 1)
@@ -245,6 +247,10 @@ def choose_network(name: str, space: Space[Any]) -> type[Network]:
             f"observations are {space}. Use --network auto."
         )
     return kind
+
+
+def _encoder_of(leaf: Leaf) -> Any:
+    return leaf_encoder(leaf) if image_side(leaf.space) >= _SMALLEST_CONVOLVED else FlatInput(leaf)
 
 
 def _through(layers: nn.Module | None, inputs: Any) -> Tensor | None:
