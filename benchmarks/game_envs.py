@@ -70,12 +70,13 @@ class kuhn(pettingzoo.AECEnv):  # type: ignore[misc]
     def __init__(self) -> None:
         self.possible_agents, self.metadata = ["player_0", "player_1"], {"name": "kuhn"}
         self._random = np.random.default_rng()
+        self._spaces = spaces.Box(0, 1, (3 + len(KUHN_TURNS),)), spaces.Discrete(2)
 
     def observation_space(self, agent: str) -> spaces.Box:
-        return spaces.Box(0, 1, (3 + len(KUHN_TURNS),))
+        return self._spaces[0]
 
     def action_space(self, agent: str) -> Any:
-        return spaces.Discrete(2)
+        return self._spaces[1]
 
     def observe(self, agent: str) -> NDArray[np.float32]:
         return kuhn_observation(self._cards[self.possible_agents.index(agent)], self._moves)

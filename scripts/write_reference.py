@@ -50,7 +50,8 @@ COMMANDS: dict[str, tuple[type[Settings], str]] = {
     "polybeast": (
         Config,
         "Trains. Each flag is also a field of `Config` and a keyword of `train`. "
-        "A [preset](#presets) or a resumed run may replace the defaults.",
+        "The defaults below are those of `Config`. A new run puts a [preset](#presets) on top of "
+        "them, which is usually `recipe`, and a resumed run puts its saved settings there.",
     ),
     "polybeast_env": (ServerConfig, "Serves an env to [learners](fleet.md)."),
     "torchbeast eval RUN": (EvalCommand, "[Scores](experiments.md#evaluation) a run."),

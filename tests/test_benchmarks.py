@@ -16,7 +16,7 @@ import pytest
 import torch
 from support.commands import TESTS, run, started
 
-from benchmarks import comparison, gpu, learning_envs, links, meter
+from benchmarks import comparison, game_envs, gpu, learning_envs, links, meter
 from benchmarks.ceiling import measure_ceiling
 from benchmarks.cpu_profile import read_clocks, shares_since
 from benchmarks.learn import train
@@ -30,6 +30,7 @@ from benchmarks.sync import measure_sync
 from benchmarks.time_to_score import time_of_mean
 from benchmarks.workloads import WORKLOADS
 from torchbeast.envs.factory import EnvFactory
+from torchbeast.envs.games import as_game
 
 
 def rates(*speeds, parameters=4675):
@@ -248,8 +249,18 @@ def test_a_learning_run_reaches_the_table_and_the_picture(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted({task.factory or task.name for task in TASKS}))
+@pytest.mark.parametrize(
+    "name", sorted({task.factory or task.name for task in TASKS if not task.has_players})
+)
 def test_every_env_of_the_learning_suite_steps(name):
     env = getattr(learning_envs, name)()
     env.reset(seed=0)
     assert env.observation_space.contains(env.step(env.action_space.sample())[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [task.name for task in TASKS if task.has_players])
+def test_every_game_of_the_learning_suite_plays(name):
+    game = as_game(getattr(game_envs, name)())
+    assert [row.first for row in game.reset(seed=0)] == [True] * len(game.movers)
+    assert list(game.step({player: game.spaces()[player][1].sample() for player in game.movers}))

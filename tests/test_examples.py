@@ -3,12 +3,14 @@
 import ast
 import gc
 import importlib
+import re
+import subprocess
 import threading
 
 import psutil
 import pytest
 from support.checks import read_log
-from support.commands import DEADLINE, TESTS, run
+from support.commands import DEADLINE, TESTS, command, run
 from support.ranks import under_torchrun
 
 import torchbeast
@@ -62,6 +64,29 @@ def test_only_the_curriculum_solves_the_corridor(launcher, flags, score, run_dir
     result = run("python", *launcher, EXAMPLES / "curriculum.py", *flags, env=variables)
     assert result.returncode == 0, result.stderr
     assert float(read_log(run_dir.with_name("latest"))[-1]["eval/mean_return"]) == score
+
+
+@pytest.mark.slow
+def test_the_team_example_trains_and_plays():
+    result = run("python", EXAMPLES / "team.py", 3000)
+    assert result.returncode == 0, result.stderr
+    assert "In one more game, a player earned -" in result.stdout
+
+
+@pytest.mark.slow
+def test_a_person_can_play_the_board_game_example():
+    moves = "middle\n" + "".join(f"{square}\n" for square in range(1, 10)) * 10
+    result = subprocess.run(
+        command("python", EXAMPLES / "board_game.py", 2000),
+        input=moves,
+        capture_output=True,
+        text=True,
+        timeout=DEADLINE,
+        check=False,
+    )
+    assert result.returncode == 0, result.stderr
+    assert "Type one of 1, 2, 3" in result.stdout
+    assert len(re.findall(r"You win\.|A draw\.|You lose\.", result.stdout)) == 2
 
 
 @pytest.mark.slow

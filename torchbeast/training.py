@@ -125,6 +125,7 @@ class Learner:
         """Adds columns to logs.csv. A row holds the mean of the values since the row before.
 
         An array or a tensor of any shape counts as its mean, and the trackers get its histogram.
+        With several learners, a name that ends in `_loss` is summed over them.
         """
         self._check_open()
         self._run.log({**values, **more})

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torchbeast
+from torchbeast import _core
 from torchbeast.agents.agent import LOSSES
 from torchbeast.agents.distributions import Joint, Normal, multi_categorical
 from torchbeast.fast import losses
@@ -65,7 +66,7 @@ POLICIES = {
 }
 
 
-@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("loss", [name.lower() for name in _core.LossKind.__members__])
 @given(
     st.sampled_from(sorted(POLICIES)),
     st.integers(0, 999),

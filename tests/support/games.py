@@ -11,6 +11,9 @@ from gymnasium import spaces
 PLAYERS = ["ant_0", "ant_1", "bee_0"]
 FIELDS = ("env", "build", "game", "player", "turn", "earned", "action", "terminated", "truncated")
 ARRIVAL, DEATH, LENGTH = 2, 4, 9
+# An ant's, and the bee's.
+OBSERVATIONS = [spaces.Box(0, 10**6, (len(FIELDS) + extra,), np.float32) for extra in range(2)]
+ACTIONS = [spaces.Discrete(3), spaces.Discrete(4)]
 
 
 class _Counting:
@@ -25,10 +28,10 @@ class _Counting:
         self._kill_once, self._fail_once = kill_once, fail_once
 
     def observation_space(self, agent):
-        return spaces.Box(0, 10**6, (len(FIELDS) + (agent == "bee_0"),), np.float32)
+        return OBSERVATIONS[agent == "bee_0"]
 
     def action_space(self, agent):
-        return spaces.Discrete(4 if agent == "bee_0" else 3)
+        return ACTIONS[agent == "bee_0"]
 
     def observe(self, agent):
         ends = self.terminations.get(agent, False), self.truncations.get(agent, False)

@@ -112,14 +112,14 @@ class Actor:
             self._begin()
 
     def publish_one(self, policy: int, version: int = 0) -> None:
-        """Between two batches."""
+        """Copies one policy's weights to acting, between two batches."""
         start = time.monotonic()
         with span("publishing"), self._weights_lock:
             self._waiting_seconds += time.monotonic() - start
             self.policies[policy].publish(version)
 
     def take_times(self) -> Times:
-        """Since the last call."""
+        """Where the time since the last call went."""
         acting_seconds = self._acting_seconds + self.policies[0].inference.seconds_served
         now = time.monotonic(), self._waiting_seconds, acting_seconds
         wall, waiting, acting = (a - b for a, b in zip(now, self._clock_readings, strict=True))

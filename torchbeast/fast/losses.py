@@ -57,7 +57,7 @@ def stock_loss(output: Output, rollout: Rollout, config: Config, reward: Tensor)
 
 
 def takes(rollout: Rollout, config: Config, reward: Tensor) -> bool:
-    """Whether the kernel can. A user's loop may have changed any leaf."""
+    """Whether the kernel takes this rollout. A user's loop may have changed any leaf."""
     return (
         is_plain(reward, rollout.log_prob)
         and all(is_on_cpu(flags, torch.bool) for flags in (rollout.valid, rollout.terminated))

@@ -124,7 +124,7 @@ class Connection:
             # How gRPC ends the streams that are still open when a drain's time is up.
             if "Cancelling all calls" in fault.text:
                 fault.ending = Ending.LEFT
-            fault.text = await self._host.explain_loss() or fault.text
+            fault.text = await self._host.explain_disconnect() or fault.text
         return fault
 
     def end(self, fault: ServerFault | None = None) -> None:

@@ -42,23 +42,26 @@ class Host:
         return f"{socket.gethostname()} {os.getpid()} {self.name}"
 
     async def reach(self) -> None:
-        pass
+        """Starts or dials the server. Raises ServerFault if it cannot."""
 
     def connect(self) -> Connector:
+        """A new connector, for one group."""
         raise NotImplementedError
 
     async def inspect(self, group: str, seconds: float) -> wire.Activity | None:
+        """What a late group is doing, if the server says so within `seconds`."""
         return None
 
     async def wait_for_death(self) -> str:
         """Returns how the server died, or never if there is no way to know."""
         return await asyncio.Future()
 
-    async def explain_loss(self) -> str | None:
+    async def explain_disconnect(self) -> str | None:
+        """Why a link was lost, if the host knows more than the link does."""
         return None
 
     async def leave(self, is_hung: bool) -> None:
-        pass
+        """Undoes `reach`. A server that `is_hung` gets no time to close its envs."""
 
 
 class RemoteHost(Host):
@@ -119,8 +122,8 @@ class LocalHost(Host):
         assert self._server
         return await self._server.process.wait_for_exit()
 
-    async def explain_loss(self) -> str | None:
-        return await self._server.explain_loss(_EXIT_SECONDS) if self._server else None
+    async def explain_disconnect(self) -> str | None:
+        return await self._server.explain_disconnect(_EXIT_SECONDS) if self._server else None
 
     async def leave(self, is_hung: bool) -> None:
         server, self._server = self._server, None
@@ -156,7 +159,7 @@ class LocalGrpcHost(Host):
         assert self._process
         return await self._process.wait_for_exit()
 
-    async def explain_loss(self) -> str | None:
+    async def explain_disconnect(self) -> str | None:
         if self._process:
             with contextlib.suppress(TimeoutError):
                 return await asyncio.wait_for(self._process.wait_for_exit(0.005), _EXIT_SECONDS)

@@ -1,4 +1,4 @@
-"""Opens each of the four links: the handshake in Python, then a C++ link for the pool."""
+"""Opens a link: the handshake in Python, then a C++ link for the pool. rpcenv.py has one more."""
 
 import asyncio
 import concurrent.futures
@@ -31,9 +31,11 @@ class Connector:
     link: _core.Link  # Ready for the pool once `greet` has returned a welcome.
 
     async def greet(self, hello: wire.Hello) -> wire.Reply:
+        """Opens the link and returns the first reply. Raises ServerFault, and must not block."""
         raise NotImplementedError
 
     async def close(self) -> None:
+        """Ends the link, whether or not `greet` has finished."""
         if hasattr(self, "link"):
             self.link.close()
 

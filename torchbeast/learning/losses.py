@@ -96,7 +96,7 @@ def with_other_terms(
     config: Config,
     value_weight: Tensor | float = 1.0,
 ) -> Loss:
-    """Adds the value's and the entropy's. `log_ratio` and `target` are [T, B]."""
+    """Adds the value and entropy losses to `pg_loss`. `log_ratio` and `target` are [T, B]."""
     value, entropy, valid = output.value[:-1], output.policy.entropy()[:-1], rollout.valid
     diagnostics.report_steps(entropy, log_ratio, target, value, valid, config.clip_ratio)
     # At an invalid step the value error is zero already.

@@ -27,7 +27,7 @@ def optimize(
     Args:
         compute_loss: returns this learner's scalar loss, and metrics to log.
         optimizer: holds the parameters that are synced, clipped and stepped.
-        reducer: is how the learners sum their gradients. For one learner it does nothing.
+        reducer: is how the learners sum their gradients. For one learner it sends nothing.
         max_norm: the largest global norm of the summed gradient.
     """
     objective, (loss, metrics) = reducer.forward(compute_loss)

@@ -24,10 +24,6 @@ if TYPE_CHECKING:
     from torchbeast.agents.data import Output, Rollout
 
 
-if TYPE_CHECKING:
-    from torchbeast.agents.data import Output, Rollout
-
-
 class Progress(Tally, Protocol):
     """How far the run is, which all learners agree on."""
 
@@ -130,11 +126,11 @@ class Updater:
         return optimize(compute_loss, self.optimizer, self.reducer, self._config.grad_norm_clipping)
 
     def loss(self, rollout: "Rollout") -> tuple[Tensor, Mapping[str, Any]]:
-        """The agent's, for a caller that needs only the first derivative of the scalar."""
+        """Returns `agent.loss`. A subclass may use a kernel that has no second derivative."""
         return self.agent.loss(rollout)
 
     def output(self, rollout: "Rollout") -> "Output":
-        """The agent's, [T + 1, B], for a caller that needs no gradient."""
+        """Runs the agent, [T + 1, B]. A subclass may use a kernel that has no gradient."""
         return self.agent(rollout.steps, rollout.state)[0]
 
     def _loss_with_diagnostics(self, rollout: "Rollout") -> tuple[Tensor, Mapping[str, Any]]:

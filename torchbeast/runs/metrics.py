@@ -149,7 +149,7 @@ class Metrics:
                 self.add_sum(f"info/{key}", float(info[key][1:].double().sum()), count)
 
     def drop_values(self, name: str) -> None:
-        """Those since the last row."""
+        """Forgets this log column's values since the last row."""
         self._report.values.pop(name, None)
 
     def add_sum(self, name: str, total: float, count: int) -> None:

@@ -58,7 +58,7 @@ class ForkServer:
         worker = next((worker for worker in self._workers if name and worker.name == name), None)
         return await worker.inspect(seconds) if worker else None
 
-    async def explain_loss(self, seconds: float) -> str | None:
+    async def explain_disconnect(self, seconds: float) -> str | None:
         """How the fork server or a worker has died, if one has within `seconds`."""
         for _ in range(round(seconds / _POLL_SECONDS)):
             if status := self.process.exit_status:

@@ -233,7 +233,7 @@ class LearningSettings(Settings):
     unroll_length: Count = 32
     """Steps in a column."""
     loss: Literal["impala", "appo", "ppo"] = "impala"
-    """The stock loss. appo clips the ratio to the policy that acted, and ppo each update's step."""
+    """The stock loss. appo stays near the policy that acted, and ppo near that before an update."""
     epochs: Count = 1
     """Passes that an update makes over its rollout."""
     minibatches: Count = 1
