@@ -10,6 +10,7 @@ import torch
 from google.protobuf import descriptor_pb2
 from support.board import Board
 from support.commands import TESTS
+from support.games import Luck
 
 import torchbeast
 from torchbeast.__main__ import main
@@ -19,7 +20,7 @@ from torchbeast.runs import checkpoints, metadata
 RELEASED = TESTS / "released"
 
 
-@pytest.fixture(params=sorted(path.name for path in RELEASED.iterdir()))
+@pytest.fixture(params=sorted(path.parent.name for path in RELEASED.glob("*/cartpole")))
 def release(request):
     return RELEASED / request.param
 
@@ -39,7 +40,7 @@ def test_a_run_of_the_current_formats_is_kept():
         files = torch.load(run_dir / "model.tar"), json.loads((run_dir / "meta.json").read_text())
         return [file["format_version"] for file in files]
 
-    kept = list(map(formats, RELEASED.glob("*/cartpole")))
+    kept = list(map(formats, (it.parent for it in RELEASED.glob("*/*/model.tar"))))
     assert [checkpoints.FORMAT_VERSION, metadata.FORMAT_VERSION] in kept
 
 
@@ -152,3 +153,19 @@ def test_an_agent_on_a_board_that_was_read_the_wrong_way_round_plays_and_resumes
         )
         assert result.agent.torso.leaves[0].convs[0].in_channels == 3
         assert result.metrics["mean_return_100"] > 0.9
+
+
+def test_a_run_with_players_plays_as_it_did_and_resumes_with_its_snapshots(tmp_path):
+    run_dir = shutil.copytree(RELEASED / "2" / "luck", tmp_path / "luck")
+    for checkpoint in (run_dir, max((run_dir / "snapshots").iterdir())):
+        policy = torchbeast.load(checkpoint, policy="right", greedy=True)
+        assert [policy(sign) for sign in ([0, 1], [1, 0])] == [0, 1]
+    before = torch.load(run_dir / "model.tar")
+    steps = before["counters"]["steps"] + 1
+    result = torchbeast.train(Luck, savedir=tmp_path, xpid="luck", total_steps=steps, num_servers=0)
+    after = torch.load(run_dir / "model.tar")
+    assert set(result.agent) == {"left", "right"}
+    assert after["league"]["snapshots"][0][:2] == before["league"]["snapshots"][0][:2]
+    assert "missing" not in (run_dir / "out.log").read_text()
+    rollouts = (sum(it["rollouts"] for it in each["policies"].values()) for each in (after, before))
+    assert next(rollouts) == next(rollouts) + 1

@@ -57,10 +57,9 @@ from torchbeast.runs.decision import StopDecision
 from torchbeast.runs.directory import CHECKPOINT, RunDirectory, find_checkpoint
 from torchbeast.runs.loop_settings import LoopSettings
 from torchbeast.runs.metrics import Metrics
-from torchbeast.runs.policies import Policy, check_same_teams, saved_policies
+from torchbeast.runs.policies import Policy, check_same_teams, saved_policies, teams_in
 from torchbeast.runs.record import Record
 from torchbeast.runs.run import Run
-from torchbeast.runs.saved_agents import choose_policy
 from torchbeast.runs.symptoms import Symptoms
 from torchbeast.settings.changes import changes_from, describe, has_same_task, refuse_if_finished
 from torchbeast.settings.config import Config
@@ -142,7 +141,7 @@ def assemble(
     hosts, policies = meeting.exchange(place.host), []
     for name, spec, make, acting in zip(teams, specs, updater_makers, actor.policies, strict=False):
         updater = make(spec.agent, config, channel, hosts, decision)
-        policies.append(Policy(name, spec.players, spec.spaces, updater))
+        policies.append(Policy(name, spec.players, spec.spaces, updater, plan.share.batch_size))
         acting.copy.watch_layers()  # The hooks of --shard are no change of the user's.
         if saved:
             updater.load_state_dict(own_state := saved_policies(saved)[name])
@@ -166,8 +165,10 @@ def assemble(
     if saved:
         run.restore(saved)
     if config.eval_interval:
-        cores = plan.share.cores
-        run.evaluator = Evaluator(config, plan.factory, actor, world(), fleet, cores, device)
+        cores, opponent = plan.share.cores, league.yardstick if league else None
+        run.evaluator = Evaluator(
+            config, plan.factory, actor, world(), fleet, cores, device, opponent
+        )
     parts.push(lambda _kind, error, _traceback: run.close(error))
     plan = plan._replace(warnings=plan.warnings + warnings)
     _announce(run, plan, device, fleet, actor.policies[0].inference.path)
@@ -267,14 +268,24 @@ def _is_stock(agent: object) -> bool:
 def _copy_weights(
     config: Config, agents: Mapping[str, Agent], teams: Teams, players: Sequence[str]
 ) -> list[str]:
-    """For --init_from. A policy takes the weights of that which had its first player."""
+    """For --init_from. A policy takes the weights of that which had one of its players."""
     assert config.init_from
     path = find_checkpoint(config.init_from, config.savedir)
     saved, news = load_checkpoint(path), []
+    sources, names = list(saved_policies(saved).values()), teams_in(saved)[1]
+    by_player = {names[player]: source for source in sources for player in source["players"]}
     for name, agent in agents.items():
-        is_clear = len(saved.get("policies", ())) <= 1 or not players
-        origin = choose_policy(saved, None if is_clear else players[teams[name][0]])
-        news.append(f"{name}: " * (len(agents) > 1) + copy_fitting_weights(agent, origin, path))
+        known = [by_player[players[at]] for at in teams[name] if players[at] in by_player]
+        if known or len(sources) == 1:
+            words = copy_fitting_weights(agent, [*known, *sources][0], path)
+            news.append(f"{name}: " * (len(agents) > 1) + words)
+        elif by_player.keys() & players:
+            news.append(f"{name}: {path} has none of its players, so it starts anew.")
+        else:
+            raise UsageError(
+                f"--init_from: this env has none of the players of {path}. "
+                + describe_teams(*teams_in(saved))
+            )
     return news
 
 

@@ -1,3 +1,4 @@
+import functools
 import json
 
 import gymnasium
@@ -140,18 +141,32 @@ def test_each_policy_has_its_own_agent_optimiser_and_columns_and_resumes_with_th
         make_learner(Roles, torchbeast.ActorCritic, xpid="run", total_steps=400)
 
 
-def test_a_saved_run_cannot_hide_code_behind_a_policys_name(small):
-    run_dir = torchbeast.train(Roles, **small, total_steps=20).run_dir
-    saved = torch.load(run_dir / "model.tar")
-    saved["flags"]["agent"] = "shared=os:getcwd"
-    torch.save(saved, run_dir / "model.tar")
-    for call in (torchbeast.load, lambda it: torchbeast.train(init_from=it, **small)):
-        if call is not torchbeast.load:
-            metadata = json.loads((run_dir / "meta.json").read_text())
-            metadata["args"]["agent"] = saved["flags"]["agent"]
-            (run_dir / "meta.json").write_text(json.dumps(metadata))
-        with pytest.raises(UsageError, match="is a part of your Python installation"):
-            call(run_dir)
+@pytest.mark.parametrize(
+    ("env", "agent"),
+    [
+        (Roles, "shared=gift.run.theirs:Agent"),
+        ("CartPole-v1", "gift.run.theirs:Agent=x"),
+        (Roles, "opponent"),
+    ],
+)
+def test_a_saved_run_cannot_hide_its_code(small, tmp_path, monkeypatch, env, agent):
+    monkeypatch.chdir(tmp_path)
+    run_dir = torchbeast.train(
+        env, **small | {"savedir": "gift"}, total_steps=20, xpid="run"
+    ).run_dir
+    (run_dir / "theirs.py").write_text("raise SystemExit('it ran')")
+    saved, metadata = (
+        torch.load(run_dir / "model.tar"),
+        json.loads((run_dir / "meta.json").read_text()),
+    )
+    saved["flags"]["agent"] = "gift.run.theirs:Agent" if agent == "opponent" else agent
+    (run_dir / "sub").mkdir()
+    torch.save(saved, path := run_dir / ("sub/other.tar" if agent == "opponent" else "model.tar"))
+    metadata["args"]["opponents"] = [str(path)]
+    (run_dir / "meta.json").write_text(json.dumps(metadata))
+    resume = functools.partial(torchbeast.train, savedir=run_dir.parent, xpid="run", total_steps=99)
+    with pytest.raises(UsageError, match="came with the run"):
+        resume() if agent == "opponent" else torchbeast.load(run_dir)
 
 
 def test_separate_policies_start_from_the_shared_one(small, make_learner):

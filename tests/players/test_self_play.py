@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import optimize, stats
-from support.games import Endless, Higher, Luck, Roles
+from support.games import Endless, Higher, InTurn, Lottery, Luck, Roles
 
 import torchbeast
 from torchbeast.__main__ import main
@@ -159,3 +159,26 @@ def test_ratings_are_the_most_likely(seed):
 
     best = 400 * optimize.minimize(surprise, np.zeros(4)).x
     assert fit_ratings(points) == pytest.approx(best - best.mean(), abs=1)
+
+
+def test_equal_players_get_equal_ratings_however_many_sides_there_are(tmp_path, score):
+    run_dir = train(tmp_path, "run", Lottery, self_play=True, total_steps=8000, epochs=1).run_dir
+    assert abs(league_in(run_dir)["rating"]) < 100
+    result = score(run_dir, run_dir / "snapshots" / "step-0.tar", "--episodes", 400)
+    assert max(result["ratings"].values()) < 15
+    assert [match["win_rate"] for match in result["matches"]] == pytest.approx([0.25] * 2, abs=0.07)
+
+
+def test_a_cut_game_counts_what_the_waiting_players_have_earned(tmp_path, score):
+    run_dir = train(tmp_path, "run", InTurn, total_steps=1).run_dir
+    players = score(run_dir, "--max_episode_steps", 3, "--episodes", 1)["players"]
+    assert [it["mean_return"] for it in players.values()] == [1 + 2 + 3, 11 + 12 + 13, 23]
+
+
+def test_snapshots_outlast_starts_without_self_play(tmp_path):
+    run_dir = train(tmp_path, "run", self_play=True, total_steps=700).run_dir
+    before = snapshots_in(run_dir)
+    train(tmp_path, "run", self_play=False, total_steps=1000)
+    train(tmp_path, "run", opponents="random", total_steps=1300)
+    train(tmp_path, "run", self_play=True, total_steps=1600)
+    assert snapshots_in(run_dir)[: len(before)] == before != [0]

@@ -5,11 +5,12 @@ import itertools
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from support import games
 from support.commands import needs_native_grpc
-from support.games import FIELDS, PLAYERS, InTurn, Together
+from support.games import FIELDS, PLAYERS, Abrupt, InTurn, Together, Uneven
 from support.serving import serving
 
 import torchbeast
@@ -193,3 +194,22 @@ def test_with_two_learners(play, env, self_play):
     steps = sum(len(rows) - 1 for own in episodes.values() for rows in own)
     assert result.metrics["step"] == steps
     assert set(result.agent) == {"ant", "bee"}
+
+
+@pytest.mark.slow
+def test_a_learner_that_lacks_a_player_holds_up_no_policy(small):
+    settings = small | {"num_learners": 2, "batch_size": 4, "policies": "separate"}
+    result = torchbeast.train(Uneven, **settings, total_steps=400, learning_rate=0)
+    policies = torch.load(result.run_dir / "model.tar")["policies"]
+    assert policies["right"]["rollouts"] >= policies["left"]["rollouts"] / 3
+    entropy = torchbeast.read_logs(result.run_dir)["entropy/right"]
+    assert np.nanmin(entropy) > 0.9  # Of three even choices, 1.1.
+
+
+def test_players_who_are_dropped_at_the_end_get_their_last_rewards(make_learner):
+    with make_learner(Abrupt, policies="separate", total_steps=300) as learner:
+        rollouts = [it for it in learner.rollouts() if it.policy == "ant_0"]
+    assert learner.metrics["mean_return_100/ant_0"] == earned_by(0, 0)
+    joined = torchbeast.Rollout.cat(rollouts)
+    is_last, game = joined.valid[:-1] & ~joined.valid[1:], joined.steps.observation[1:-1, :, 2]
+    assert torch.equal(joined.terminated[:-1][is_last], game[is_last] % 3 != 0)

@@ -186,3 +186,38 @@ class Endless(OneStep):
     def step(self, actions):
         never = dict.fromkeys(actions, False)
         return self._observations(), {"left": 1.0, "right": 0.0}, never, never, {}
+
+
+class Lottery(OneStep):
+    """One of four players wins, whatever they do."""
+
+    def __init__(self):
+        self.possible_agents, self.metadata = [f"p_{at}" for at in range(4)], {}
+
+    def rewards(self, **actions):
+        return {self.possible_agents[self._random.integers(4)]: 1.0}
+
+
+class Abrupt(InTurn):
+    """At its end it drops its players without their last turns."""
+
+    def step(self, action):
+        super().step(action)
+        if self._time == LENGTH:
+            self.agents = []
+
+
+class Uneven(OneStep):
+    """`right` plays only in the first two envs."""
+
+    def __init__(self, env_index):
+        super().__init__()
+        self._count = 1 + (env_index < 2)
+
+    def reset(self, seed=None, options=None):
+        observations, infos = super().reset(seed)
+        self.agents = self.agents[: self._count]
+        return observations, infos
+
+    def rewards(self, **actions):
+        return {}

@@ -76,6 +76,10 @@ class Game:
         """What the last reset said of each player, even of one whose turn has not come."""
         return [self._infos.get(agent) or {} for agent in self._agents]
 
+    def returns_so_far(self) -> list[float]:
+        """`returns`, with what the players have earned since their last rows."""
+        return self.returns
+
     def close(self) -> None:
         self.env.close()
 
@@ -152,6 +156,16 @@ class _ParallelGame(Game):
 
 
 class _TurnBasedGame(Game):
+    def returns_so_far(self) -> list[float]:
+        if self.is_over:
+            return self.returns
+        returns = enumerate(self.returns)
+        return [it + (at not in self.movers) * self._pending(at) for at, it in returns]
+
+    def _pending(self, player: int) -> float:
+        """What `last` would give it."""
+        return float(as_scalar("reward", self.env._cumulative_rewards.get(self._agents[player], 0)))
+
     def _reset(self, arguments: dict[str, Any]) -> Iterator[Row]:
         self.env.reset(**arguments)
         self._infos = dict(self.env.infos)
@@ -179,7 +193,9 @@ class _TurnBasedGame(Game):
             env.step(None)
         self.is_over = True
         for player in list(self._episodes):  # The env has dropped these without a last turn.
-            yield from self._rows(player, None, 0.0, (True, False), None)
+            truncated = env.truncations.get(self._agents[player], False)
+            reward = self._pay(player, self._pending(player))
+            yield from self._rows(player, None, reward, (not truncated, truncated), None)
 
 
 def _as_dicts(result: Any, count: int, method: str) -> list[Mapping[Any, Any]]:

@@ -12,11 +12,9 @@ from torchbeast.errors import EnvError, UsageError
 from torchbeast.evaluation.episodes import Episode, Evaluation, Hear, acting_on, summarise
 from torchbeast.fleet.events import last_line
 from torchbeast.fleet.handshake import EnvSpaces
-from torchbeast.players.opponents import lineup_against, return_of, score_of
+from torchbeast.players.opponents import RATES, Outcome, lineup_against, outcome_of, return_of
 from torchbeast.settings.policies import sides_of
 
-# The score that each counts.
-RATES = {"win_rate": 1.0, "draw_rate": 0.5, "loss_rate": 0.0}
 _Z = 1.959964
 
 MakeSpecs = Callable[[EnvSpaces], Sequence[PolicySpec]]
@@ -100,6 +98,7 @@ def summarise_games(
 
     Games that faults have ended have no result, and are only counted.
     """
+    sides = [list(side) for side in {tuple(game.side) for game in games}]
     faults = [game.fault for game in games if game.fault]
     games = [game for game in games if not game.fault]
     if len(faults) > len(games) or len({tasks.of(it.env_id) for it in games}) < len(tasks.names):
@@ -122,16 +121,17 @@ def summarise_games(
         return score
     by_seat = collections.defaultdict(list)
     for game in sorted(games, key=lambda game: game.side):
-        by_seat[", ".join(players[at] for at in game.side)].append(game)
-    return score | _rates(games) | {"seats": {name: _rates(own) for name, own in by_seat.items()}}
+        outcome = outcome_of(game.side, sides, game.returns)
+        by_seat[", ".join(players[at] for at in game.side)].append(outcome)
+    pooled = _rates([outcome for own in by_seat.values() for outcome in own])
+    return score | pooled | {"seats": {name: _rates(own) for name, own in by_seat.items()}}
 
 
-def _rates(games: Sequence[Played]) -> dict[str, Any]:
-    scores = [score_of(game.side, game.returns) for game in games]
-    rates: dict[str, Any] = {"games": len(games)}
-    for name, score in RATES.items():
-        rates[name] = scores.count(score) / len(scores)
-        rates[f"{name}_ci95"] = wilson_interval(scores.count(score), len(scores))
+def _rates(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    games, counts = len(outcomes), collections.Counter(outcome.rate for outcome in outcomes)
+    rates: dict[str, Any] = {"games": games, "score": statistics.fmean(it.score for it in outcomes)}
+    for name in RATES:
+        rates |= {name: counts[name] / games, f"{name}_ci95": wilson_interval(counts[name], games)}
     return rates
 
 

@@ -15,11 +15,11 @@ from torchbeast.collective.meeting import share_of
 from torchbeast.envs.factory import EnvFactory, Tasks
 from torchbeast.errors import EnvError, UsageError
 from torchbeast.evaluation.episodes import Episode, Evaluation, count_envs, play, summarise
-from torchbeast.evaluation.games import RATES, Played, play_games, summarise_games
+from torchbeast.evaluation.games import Played, play_games, summarise_games
 from torchbeast.fleet.events import Events
 from torchbeast.fleet.fleet import Fleet
 from torchbeast.learning.compute import forked_rng
-from torchbeast.players.opponents import RANDOM, Entrant
+from torchbeast.players.opponents import RATES, Entrant
 from torchbeast.settings.config import Config
 
 _ROLL_CALL_SECONDS = 1.0
@@ -39,8 +39,10 @@ class Evaluator:
         fleet: Fleet,
         cores: int,
         device: torch.device,
+        opponent: Entrant | None,
     ) -> None:
         """`actor` and `fleet` are those of training."""
+        self._opponent = opponent.specs if opponent else None
         self._actor, self._learners = actor, learners
         self._fleet, self._event_log = fleet, fleet.event_log
         self._players = fleet.env_spaces().players
@@ -113,10 +115,7 @@ class Evaluator:
         with forked_rng(evaluation.device, evaluation.config.deterministic):
             if not self._players:
                 return play(evaluation, lambda _: specs[0].agent, hear)
-            # Against itself, a policy that wins what the others lose would always score the same.
-            names = config.opponents or [RANDOM] * config.self_play
-            opponent = Entrant.named(names[0], config.savedir).specs if names else None
-            return play_games(evaluation, lambda _: specs, opponent, hear, self._count)
+            return play_games(evaluation, lambda _: specs, self._opponent, hear, self._count)
 
 
 class _RollCall:

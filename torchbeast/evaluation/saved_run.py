@@ -97,7 +97,10 @@ def entrants_of(
     ours = Entrant(run, path, saved, given, command.greedy)
     if not command.against:
         return ours, None
-    return ours, Entrant.named(command.against, command.savedir)._replace(is_greedy=command.greedy)
+    theirs = Entrant.named(command.against, command.savedir)._replace(is_greedy=command.greedy)
+    # A snapshot's agent has moved to wherever the run's has.
+    is_alike = theirs.path and theirs.saved["flags"].get("agent") == saved["flags"].get("agent")
+    return ours, theirs._replace(given=given if is_alike else {})
 
 
 def describe_evaluation(

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchbeast.errors import UsageError
-from torchbeast.evaluation.games import RATES
 from torchbeast.evaluation.saved_run import score_run
-from torchbeast.players.opponents import RANDOM, Entrant
+from torchbeast.players.opponents import RANDOM, RATES, Entrant
 from torchbeast.settings.commands import EvalCommand
 
 MAX_ENTRANTS = 64
+_KEPT = *RATES, "score", "games", "lost_episodes"
 _ELO = 400 / math.log(10)
 _NEWTON_STEPS = 100
 
@@ -28,12 +28,18 @@ def play_tournament(runs: Sequence[str], command: EvalCommand) -> dict[str, Any]
         raise UsageError(f"Give 2 to {MAX_ENTRANTS} different runs, or one with --against.")
     names.sort(key=lambda name: name == RANDOM)  # It has no env of its own to play on.
     points, matches = np.zeros((len(names), len(names))), []
-    for (i, name), (j, other) in itertools.combinations(enumerate(names), 2):
-        score = score_run(name, command.model_copy(update={"against": other}))
-        kept = {key: it for key, it in score.items() if key.startswith((*RATES, "games", "lost"))}
-        matches.append({"run": name, "against": other} | kept)
-        points[i, j] = score["games"] * (score["win_rate"] + score["draw_rate"] / 2)
-        points[j, i] = score["games"] - points[i, j]
+    for pair in itertools.combinations(range(len(names)), 2):
+        for i, j in pair, pair[::-1]:
+            score = score_run(names[i], command.model_copy(update={"against": names[j]}))
+            kept = {key: it for key, it in score.items() if key.startswith(_KEPT)}
+            matches.append(
+                {"run": names[i], "against": names[j], "sides": len(score["seats"])} | kept
+            )
+            points[i, j] += score["games"] * score["score"]
+            points[j, i] += score["games"] * (1 - score["score"])
+            # With more sides, one against several is not the same match as several against one.
+            if len(score["seats"]) == 2 or names[j] == RANDOM:
+                break
     ratings = sorted(zip(names, fit_ratings(points).tolist(), strict=True), key=lambda it: -it[1])
     return {"ratings": dict(ratings), "matches": matches}
 
@@ -61,7 +67,8 @@ def as_table(tournament: dict[str, Any]) -> str:
     for match in tournament["matches"]:
         shares = [f"{100 * match[name]:.0f}" for name in RATES]
         cells[match["run"], match["against"]] = "/".join(shares)
-        cells[match["against"], match["run"]] = "/".join(reversed(shares))
+        if match["sides"] == 2:
+            cells[match["against"], match["run"]] = "/".join(reversed(shares))
     rows = [["", "Run", "Rating", *(f"vs {place}" for place in range(1, len(ratings) + 1))]]
     for place, (name, rating) in enumerate(ratings.items(), 1):
         rows.append(

@@ -19,9 +19,9 @@ from torchbeast.acting.policy import PolicySpec
 from torchbeast.collective.group import Group
 from torchbeast.errors import UsageError
 from torchbeast.fleet.handshake import EnvSpaces
-from torchbeast.players.opponents import Entrant, lineup_against, score_of
+from torchbeast.players.opponents import RANDOM, RATES, Entrant, lineup_against, outcome_of
 from torchbeast.runs.checkpoints import save_checkpoint, share_checkpoint
-from torchbeast.runs.directory import SNAPSHOTS
+from torchbeast.runs.directory import CHECKPOINT, SNAPSHOTS, expand
 from torchbeast.runs.metrics import Metrics
 from torchbeast.runs.policies import Policy
 from torchbeast.settings.config import Config
@@ -63,11 +63,17 @@ class League:
         if len(self._sides) < 2:
             raise UsageError("--self_play and --opponents need an env with two players or more.")
         self.specs, self._num_policies = list(specs), len(specs)
-        self._rating = 0.0
+        self.rating = 0.0
         self._others: list[_Opponent] = []
+        resumed = expand(config.savedir) / config.xpid / CHECKPOINT if config.xpid else None
+        # An evaluation plays this one. Against itself, the run would always score the same.
+        self.yardstick = Entrant(RANDOM)
         for name in dict.fromkeys(config.opponents):
+            entrant = Entrant.named(name, config.savedir, resumed)
+            self.yardstick = self.yardstick if self._others else entrant
             self._others.append(_Opponent(name, start=len(self.specs)))
-            self.specs += Entrant.named(name, config.savedir).specs(env)
+            self.specs += entrant.specs(env)
+        self._unused: list[list[Any]] = []  # The saved snapshots, while self-play is off.
         self._snapshots: list[_Opponent] = []
         self._slots: dict[int, _Opponent | None] = {}  # By their first policy.
         for _ in range(_SLOTS * config.self_play):
@@ -104,17 +110,21 @@ class League:
     def state_dict(self) -> dict[str, Any]:
         """For model.tar. The snapshots' weights have files of their own."""
         return {
-            "rating": self._rating,
-            "snapshots": [[it.step, it.rating, it.score] for it in self._snapshots],
+            "rating": self.rating,
+            "snapshots": [[it.step, it.rating, it.score] for it in self._snapshots] + self._unused,
             "others": {it.name: [it.rating, it.score] for it in self._others},
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> list[str]:
         """All learners call it. Returns warnings."""
-        self._rating, warnings = saved["rating"], []
+        self.rating = saved["rating"]
         for other in self._others:
-            other.rating, other.score = saved["others"].get(other.name, (self._rating, 0.5))
-        for step, rating, score in saved["snapshots"] * self._config.self_play:
+            other.rating, other.score = saved["others"].get(other.name, (self.rating, 0.5))
+        if not self._config.self_play:
+            self._unused = saved["snapshots"]
+            return []
+        warnings = []
+        for step, rating, score in saved["snapshots"]:
             if contents := share_checkpoint(self._path_of(step), self._learners):
                 weights = [
                     contents["policies"][it.name]["model_state_dict"] for it in self._policies
@@ -149,31 +159,30 @@ class League:
         return self._folder / f"step-{step}.tar"
 
     def _count_games(self, metrics: Metrics) -> None:
-        scores = []
+        rates = []
         for result in self._actor.take_results():
             if result.returns and result.lineup in self._matches:
                 opponent, side = self._matches[result.lineup]
-                scores.append(score := score_of(side, result.returns))
-                self._rate(opponent, score)
-        if scores:
-            for name, score in (("win_rate", 1), ("draw_rate", 0.5), ("loss_rate", 0)):
-                metrics.add_sum(name, scores.count(score), len(scores))
-            metrics.add_sum("rating", self._rating, 1)
+                outcome = outcome_of(side, self._sides, result.returns)
+                rates.append(outcome.rate)
+                self._rate(opponent, outcome.score)
+        for name in RATES if rates else ():
+            metrics.add_sum(name, rates.count(name), len(rates))
 
     def _rate(self, opponent: _Opponent, score: float) -> None:
         """A snapshot keeps the rating that the run had. Without any, the first opponent has 0."""
         opponent.score += _SCORE_STEP * (score - opponent.score)
-        expected = 0.5 + 0.5 * math.tanh((self._rating - opponent.rating) * math.log(10) / 800)
+        expected = 0.5 + 0.5 * math.tanh((self.rating - opponent.rating) * math.log(10) / 800)
         change = _RATING_STEP * (score - expected)
         if opponent.step is not None or (not self._snapshots and opponent is self._others[0]):
-            self._rating += change
+            self.rating += change
         else:
             opponent.rating -= change
 
     def _take_snapshot(self, step: int) -> None:
         states = (self._actor.copy_agent(at).state_dict() for at in range(self._num_policies))
         weights = [optree.tree_map(_on_cpu, state) for state in states]
-        self._snapshots.append(_Opponent(f"{step}", self._rating, 0.5, step, weights))
+        self._snapshots.append(_Opponent(f"{step}", self.rating, 0.5, step, weights))
         self._thin_out()
 
     def _thin_out(self) -> None:

@@ -21,6 +21,7 @@ from torchbeast.agents.policy_head import PolicyHead, action_mask_of
 from torchbeast.envs.spaces import OWN_KEY, AnySpace, flatten_actions
 from torchbeast.errors import UsageError
 from torchbeast.fleet.handshake import EnvSpaces
+from torchbeast.runs import trust
 from torchbeast.runs.checkpoints import load_checkpoint
 from torchbeast.runs.directory import find_checkpoint
 from torchbeast.runs.policies import saved_policies, teams_in
@@ -30,7 +31,16 @@ from torchbeast.settings.policies import agents_by_policy, assign_players, liste
 
 RANDOM = "random"
 
+RATES = "win_rate", "draw_rate", "loss_rate"
+
 _CPU = torch.device("cpu")
+
+
+class Outcome(NamedTuple):
+    """How one game went for one side."""
+
+    rate: str  # The one of RATES that counts it. A win is ahead of every other side.
+    score: float  # The share of other sides that it beat. Equal players average 0.5.
 
 
 class Entrant(NamedTuple):
@@ -43,12 +53,15 @@ class Entrant(NamedTuple):
     is_greedy: bool = False
 
     @staticmethod
-    def named(name: str, savedir: str) -> "Entrant":
+    def named(name: str, savedir: str, by: Path | None = None) -> "Entrant":
+        """`by` is the checkpoint whose settings may have named it, in place of the user."""
         if name.lower() == RANDOM:
             return Entrant(RANDOM)
         path = find_checkpoint(name, savedir)
         if "policies" not in (saved := load_checkpoint(path)):
             raise UsageError(f"The env of {path} has no players, so it cannot be an opponent.")
+        if by:
+            trust.check_saved({"agent": saved["flags"].get("agent")}, (), by)
         return Entrant(name, path, saved)
 
     def specs(self, env: EnvSpaces) -> list[PolicySpec]:
@@ -95,12 +108,15 @@ def return_of(side: Sequence[int], returns: Sequence[float]) -> float:
     return statistics.fmean(returns[player] for player in side)
 
 
-def score_of(side: Sequence[int], returns: Sequence[float]) -> float:
-    """1 if the mean return of `side` is above that of the other players, 0 if below, else 0.5."""
-    others = [player for player in range(len(returns)) if player not in side]
-    lead = return_of(side, returns) - return_of(others, returns)
+def outcome_of(
+    side: Sequence[int], sides: Sequence[Sequence[int]], returns: Sequence[float]
+) -> Outcome:
+    """Compares the mean return of `side` with that of each other of the `sides`."""
+    leads = [return_of(side, returns) - return_of(it, returns) for it in sides if it != side]
     # Equal sums may differ in their last digits.
-    return 0.5 if abs(lead) <= 1e-9 * max(map(abs, returns)) else float(lead > 0)
+    margin = 1e-9 * max(map(abs, returns))
+    scores = [0.5 if abs(lead) <= margin else float(lead > 0) for lead in leads]
+    return Outcome(RATES[int(2 - 2 * min(scores))], statistics.fmean(scores))
 
 
 class RandomAgent(Agent):

@@ -22,6 +22,7 @@ class Policy:
     players: Sequence[int]
     spaces: EnvSpaces
     updater: Updater
+    batch_size: int  # Of a whole rollout on this learner.
     rollouts: int = 0  # So far, which is the version of its weights.
     skips_in_a_row: int = 0
     last_rollout: Rollout | None = None
@@ -31,11 +32,15 @@ class Policy:
         return {"players": list(self.players), "spaces": self.spaces.to_saved()}
 
 
-def choose_next(waiting: Sequence[int], learners: Group) -> int:
-    """The policy with the most finished columns on all learners together. It is a collective."""
-    if len(waiting) > 1 and learners.size > 1:
-        waiting = learners.all_reduce(torch.tensor(waiting)).tolist()
-    return list(waiting).index(max(waiting))
+def choose_next(is_whole: Sequence[bool], last: int, learners: Group) -> int:
+    """The next policy after the `last` of which any learner has a whole rollout. A collective.
+
+    They take turns, because one that waited for ever would stop that learner's envs.
+    """
+    if len(is_whole) > 1 and learners.size > 1:
+        is_whole = learners.all_reduce(torch.tensor(is_whole, dtype=torch.int64)).tolist()
+    turns = [(last + 1 + ahead) % len(is_whole) for ahead in range(len(is_whole))]
+    return next((policy for policy in turns if is_whole[policy]), 0)
 
 
 def state_of(policies: Sequence[Policy], vector_size: int) -> dict[str, Any]:

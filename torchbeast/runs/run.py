@@ -39,6 +39,8 @@ _EPISODES_WITHOUT_INFO = 200
 class Opponents(Protocol):
     """What a run needs of players/league.py."""
 
+    rating: float
+
     def keep_up(self, metrics: Metrics) -> None: ...
 
     def state_dict(self) -> dict[str, Any]: ...
@@ -68,11 +70,13 @@ class Run:
         self.evaluator: Callable[[Callable[[], bool]], dict[str, float] | None] | None = None
         self.has_diverged: Callable[[int, Rollout | None], bool] = lambda _policy, _rollout: False
         self.league: Opponents | None = None
+        self._saved_league: dict[str, Any] = {}  # It outlasts a start without self-play.
         self.vector_size = 1
         self.trace: Trace | None = None
         self._evaluated_at = metrics.steps
         # The policy of the last rollout or update, which is the same on all learners.
         self.policies, self._policy, self._decision = policies, policies[0], decision
+        self._chosen = -1  # The place of the last rollout's policy.
         self._learners, self._record = learners, record
         self._event_log = event_log
         # Another rank's messages wait for the next row to reach rank 0.
@@ -127,6 +131,7 @@ class Run:
         self.env_options = resumed_options(self.config, saved["flags"], saved["env_options"])
         self._missed_an_evaluation = saved.get("missed_an_evaluation", False)
         self._failed_at = saved.get("failed_at")
+        self._saved_league = {"league": saved["league"]} if "league" in saved else {}
         self.settings.restore(saved)
 
     def say(self, message: str, level: int = logging.INFO) -> None:
@@ -151,21 +156,23 @@ class Run:
 
     def choose_policy(self, waiting: Sequence[int]) -> int:
         """Whose rollout is next, given each one's finished columns. All learners call it."""
-        self._policy = self.policies[chosen := choose_next(waiting, self._learners)]
-        return chosen
+        is_whole = [n >= it.batch_size for n, it in zip(waiting, self.policies, strict=True)]
+        self._chosen = choose_next(is_whole, self._chosen, self._learners)
+        self._policy = self.policies[self._chosen]
+        return self._chosen
 
     def take_in(self, rollout: Rollout, summary: RolloutSummary | None, times: Times) -> Rollout:
         """Counts the chosen policy's rollout, which is blank if it has no `summary`. Returns it."""
         policy, metrics = self._policy, self.metrics
         metrics.add_times(times)
         if summary:
-            metrics.add_rollout(
-                summary, rollout.env_id, self.policies.index(policy), policy.rollouts
-            )
+            metrics.add_rollout(summary, rollout.env_id, self._chosen, policy.rollouts)
             metrics.add_info(rollout.steps.info, self.config.info_keys)
             self._symptoms.add_rollout(rollout, policy is self.policies[0])
             policy.last_rollout = rollout
         metrics.rollouts, policy.rollouts = metrics.rollouts + 1, policy.rollouts + 1
+        if self.league:
+            metrics.add_sum("rating", self.league.rating, 1)
         self._owes_sync = True
         if self.trace:
             self.trace.note_rollout()
@@ -197,7 +204,10 @@ class Run:
         with span("learning"):
             results = self._updater.update(rollout)
         self._owes_sync = False
-        steps = [self._count_step(*result) for result in results]
+        unlogged = self._logged_by_user
+        if len(self.policies) > 1 and not rollout.valid.any():
+            unlogged = unlogged | {*diagnostics.COLUMNS}  # They would be means of no step.
+        steps = [self._count_step(*result, unlogged) for result in results]
         if len(steps) == 1:
             return steps[0]
         names = dict.fromkeys(name for values in steps for name in values)
@@ -232,8 +242,10 @@ class Run:
             self._write_row(self._learners)
         self._save()
 
-    def _count_step(self, values: dict[str, float], is_applied: bool) -> dict[str, float]:
-        logged = {name: x for name, x in values.items() if name not in self._logged_by_user}
+    def _count_step(
+        self, values: dict[str, float], is_applied: bool, unlogged: set[str]
+    ) -> dict[str, float]:
+        logged = {name: x for name, x in values.items() if name not in unlogged}
         if len(self.policies) > 1:
             logged |= {f"{name}/{self._policy.name}": x for name, x in logged.items()}
         if is_applied:
@@ -425,7 +437,7 @@ class Run:
 
     def _checkpoint(self) -> dict[str, Any]:
         """Every rank must call it, unless the reducer is replicated."""
-        league = {"league": self.league.state_dict()} if self.league else {}
+        league = {"league": self.league.state_dict()} if self.league else self._saved_league
         return (
             state_of(self.policies, self.vector_size)
             | league

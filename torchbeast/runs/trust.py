@@ -65,9 +65,8 @@ def _code_names(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for flag in ("env", "agent"):
         for part in str(settings.get(flag) or "").split(","):
             # An agent may come after its policy's name.
-            name = (part.rpartition("=")[2] if flag == "agent" else part).strip()
-            if ":" in name:
-                yield flag, name
+            names = dict.fromkeys([part.strip(), part.rpartition("=")[2].strip()])
+            yield from ((flag, name) for name in names if ":" in name)
 
 
 def _token_entries(settings: Mapping[str, Any]) -> list[str]:
@@ -108,7 +107,7 @@ def _origin_of(module: str) -> Path | None:
     """Where an import would find it, without running it or its packages."""
     spec, name = None, ""
     for part in module.split("."):
-        if not part.isidentifier() or (spec and not spec.submodule_search_locations):
+        if not part or (spec and not spec.submodule_search_locations):
             return None
         name = f"{name}.{part}".lstrip(".")
         if spec:

@@ -175,7 +175,7 @@ class GameGroup:
         games = [self._members.game_at(env) for env in range(self._size)]
         self._owes_reset = [it.is_over or 0 < self._max_steps <= it.length for it in games]
         if ended := [game for game, is_due in zip(games, self._owes_reset, strict=True) if is_due]:
-            results = [(game.returns, game.length, not game.is_over) for game in ended]
+            results = [(game.returns_so_far(), game.length, not game.is_over) for game in ended]
             self._writer.add_games(np.flatnonzero(self._owes_reset), results)
 
 

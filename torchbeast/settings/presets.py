@@ -115,12 +115,11 @@ _OF_THE_WEIGHTS = (
     "channels",
     "use_lstm",
     "critic_keys",
-    "policies",
     "normalize_observations",
     "agent",
     "agent_kwargs",
 )
-_OF_THE_TASK = ("num_actions", "env", "env_kwargs", "vector_env", "info_keys")
+_OF_THE_TASK = ("num_actions", "env", "env_kwargs", "vector_env", "info_keys", "policies")
 # Giving one of these puts the preset's or the saved value of the other aside.
 _RIVALS = (("num_servers", "env_servers"), ("shard", "sync_every"))
 # These say how one command runs, so a resume does not inherit them.

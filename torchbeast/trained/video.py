@@ -88,7 +88,9 @@ def record_run(run: str, command: EvalCommand) -> dict[str, Any]:
                         _lineups(env, ours, theirs, each), seeds, strict=False
                     ):
                         _play_game(policies, env, seed, config, draw)
-                        games.append(Played(index, side, env.returns, env.length, not env.is_over))
+                        games.append(
+                            Played(index, side, env.returns_so_far(), env.length, not env.is_over)
+                        )
                 elif isinstance(env, Game) or ours:
                     raise UsageError("Only one of this env and the run's env has players.")
                 else:
