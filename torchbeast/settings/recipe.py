@@ -64,6 +64,10 @@ def recipe(given: Mapping[str, Any], situation: Situation) -> dict[str, Any]:
     if situation.observation_space is not None:
         settings |= _for_observations(situation.observation_space)
     settings |= _for_agent(given, situation)
+    actions = situation.action_space
+    if given.get("self_play") and actions is not None and not has_box(actions):
+        # Otherwise both sides settle on a few lines of play, and never learn to answer the others.
+        settings["entropy_cost"] = 0.15
     if given.get("loss", settings["loss"]) != "ppo":
         settings |= {"barrier_cost": 0.0, "entropy_cost": 0.003}
     # A smaller minibatch has a noisier gradient.
