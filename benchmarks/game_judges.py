@@ -16,11 +16,13 @@ import numpy as np
 import torch
 
 import torchbeast
+from benchmarks import game_envs
 from benchmarks.game_envs import KUHN_TURNS, kuhn_observation, kuhn_payoff
 
 Verdict = tuple[float, str]
 Board = tuple[int, ...]  # For each square: 0, or the number of the player who has it, from 1.
 
+_RANDOM_GAMES = 1000
 _LINES = ("012", "345", "678", "036", "147", "258", "048", "246")
 
 
@@ -89,11 +91,12 @@ def _value(board: Board) -> int:
 
 
 def connect_four(run: Path) -> Verdict:
-    """The share of wins against random play, with sampled actions."""
+    """The share of wins against random play, with greedy actions."""
     snapshots = sorted((run / "snapshots").iterdir(), key=lambda it: int(it.stem[len("step-") :]))
     wins = [evaluate(snapshots[-1], "--against", early)["win_rate"] for early in snapshots[1:4]]
-    words = f"last snapshot wins {min(wins):.0%} or more against the second to fourth"
-    return evaluate(run, "--against", "random")["win_rate"], words
+    words = f"{min(wins):.0%} against early snapshots"
+    greedy, sampled = (evaluate(run, "--against", "random", *it) for it in (["--greedy"], []))
+    return greedy["win_rate"], f"sampled {sampled['win_rate']:.1%}, {words}"
 
 
 def spread(run: Path) -> Verdict:
@@ -101,7 +104,15 @@ def spread(run: Path) -> Verdict:
     return evaluate(run)["mean_return"], f"greedy {evaluate(run, '--greedy')['mean_return']:.1f}"
 
 
-speaker_listener = spread
+def speaker_listener(run: Path) -> Verdict:
+    """The same, beside that of random play."""
+    env, total = game_envs.speaker_listener(), 0.0
+    for seed in range(_RANDOM_GAMES):
+        env.reset(seed=seed)
+        while env.agents:
+            rewards = env.step({it: env.action_space(it).sample() for it in env.agents})[1]
+            total += np.mean(list(rewards.values()))
+    return evaluate(run)["mean_return"], f"random play {total / _RANDOM_GAMES:.0f}"
 
 
 def kuhn(run: Path) -> Verdict:
