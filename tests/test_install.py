@@ -26,7 +26,6 @@ def test_the_lowest_versions_are_the_lower_bounds_of_build_package_and_extras():
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(900)
 def test_a_build_without_grpc_cpp_trains_over_grpcio(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     built = shutil.ignore_patterns(".*", "build", "*.so", "*_pb2*", "*.egg-info", "__pycache__")

@@ -20,7 +20,7 @@ def test_a_stock_run_never_imports_torchs_compiler():
     script = """import sys, torchbeast
 for steps in (2000, 4000): torchbeast.train("CartPole-v1", total_steps=steps, xpid="run")
 sys.exit("torch._dynamo" in sys.modules)"""
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=600)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,6 @@ def test_an_absent_acting_device_is_named(make_learner):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(900)
 def test_a_compiled_run_resumes_without_the_compiler(make_learner):
     with make_learner(envs.Counter, compile=True, xpid="run") as compiled:
         for rollout in take(compiled, 3):

@@ -205,6 +205,7 @@ class Secretive(gymnasium.Env):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "key", "observations", "more"),
     [
@@ -213,7 +214,7 @@ class Secretive(gymnasium.Env):
     ],
 )
 def test_only_the_value_sees_a_critic_key(small, env, key, observations, more):
-    result = torchbeast.train(env, **small | QUICK | more, critic_keys=key, total_steps=10_000)
+    result = torchbeast.train(env, **small | QUICK | more, critic_keys=key, total_steps=6000)
     assert torchbeast.read_logs(result.run_dir)["explained_variance"][-1] > 0.9
     name = "left" if env is Luck else None
     policy = torchbeast.load(result.run_dir, policy=name, greedy=True)

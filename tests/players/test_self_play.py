@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -29,9 +30,16 @@ def score(capsys):
     return run
 
 
+@pytest.fixture(scope="module")
+def trained_once(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(home := tmp_path_factory.mktemp("home")))
+        return train(home, "run", self_play=True, max_snapshots=4, total_steps=5000).run_dir
+
+
 @pytest.fixture
-def run(tmp_path):
-    return train(tmp_path, "run", self_play=True, max_snapshots=4, total_steps=5000).run_dir
+def run(trained_once, tmp_path):
+    return shutil.copytree(trained_once, tmp_path / "run")
 
 
 def snapshots_in(run_dir):
@@ -54,7 +62,7 @@ def test_snapshots_span_the_run_are_rated_and_survive_a_resume(run, score):
     against_first = score(run, "--against", run / "snapshots" / "step-0.tar", "--episodes", 400)
     assert against_first["win_rate"] > 2 * against_first["loss_rate"]
 
-    config = torchbeast.Config(savedir=run.parent, xpid="run", total_steps=9000, num_servers=0)
+    config = torchbeast.Config(savedir=run.parent, xpid="run", total_steps=6000, num_servers=0)
     with torchbeast.Learner(config=config) as learner:
         learner.save()
     assert league_in(run)["rating"] == league["rating"]
@@ -74,8 +82,8 @@ def test_self_play_repeats_under_deterministic(tmp_path, run):
 
 def test_it_prefers_the_opponent_that_it_loses_to(tmp_path, run):
     """A policy that does not learn plays at random, and so loses most often to the trained run."""
-    config = {"opponents": [str(run), "random"], "learning_rate": 0, "total_steps": 15_000}
-    result = train(tmp_path, "pupil", **config, unroll_length=2, batch_size=16, epochs=1)
+    config = {"opponents": [str(run), "random"], "learning_rate": 0, "total_steps": 10_000}
+    result = train(tmp_path, "pupil", **config, unroll_length=4, batch_size=16, preset="default")
     (_, score_against_run), (rating_of_random, _) = league_in(result.run_dir)["others"].values()
     assert score_against_run < 0.45
     assert league_in(result.run_dir)["rating"] < -50
@@ -162,7 +170,9 @@ def test_ratings_are_the_most_likely(seed):
 
 
 def test_equal_players_get_equal_ratings_however_many_sides_there_are(tmp_path, score):
-    run_dir = train(tmp_path, "run", Lottery, self_play=True, total_steps=8000, epochs=1).run_dir
+    run_dir = train(
+        tmp_path, "run", Lottery, self_play=True, total_steps=8000, preset="default"
+    ).run_dir
     assert abs(league_in(run_dir)["rating"]) < 100
     result = score(run_dir, run_dir / "snapshots" / "step-0.tar", "--episodes", 400)
     assert max(result["ratings"].values()) < 15

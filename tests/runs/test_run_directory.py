@@ -181,7 +181,7 @@ def test_checkpoints_come_on_a_timer_and_a_failed_save_keeps_the_last(make_learn
     ("damage", "words"),
     [
         (lambda path: path.write_bytes(path.read_bytes()[:999]), "cannot be read"),
-        (lambda path: torch.save({"format_version": 2}, path), "version 2.*Upgrade"),
+        (lambda path: torch.save({"format_version": 99}, path), "version 99.*Upgrade"),
         (lambda path: path.with_name("meta.json").write_text("{"), "meta.json cannot be read"),
     ],
 )

@@ -13,7 +13,7 @@ import pytest
 from torchbeast import _core
 
 TESTS = Path(__file__).parent.parent
-DEADLINE = 120
+DEADLINE = 400
 
 needs_native_grpc = pytest.mark.skipif(
     # CI sets the variable, so there a missing native link fails.

@@ -66,17 +66,25 @@ class Layout:
         self.extras = _specs_after(extras, (1, _PROBE_SIZE), "extras")
         self.answer = (self.action, _FLOAT, self.extras)
         _check_fits_in_memory(agent, (self.step, self.answer), *storage)
+        # With T + 1 rows, with T, and with none. Flattened once, as a small update would feel it.
+        parts = (
+            (self.step, self.extras),
+            (self.action, _FLOAT, _BOOL, _BOOL, _INT),
+            (self.state, _INT),
+        )
+        self._rollout_structure = optree.tree_structure(Rollout(*parts[0], *parts[1], *parts[2]))
+        self._rollout_leaves = [
+            (at, it) for at, part in enumerate(parts) for it in optree.tree_leaves(part)
+        ]
 
     def allocate(self, specs: Nest, *leading: int) -> Nest:
         """Unwritten host tensors, [*leading, ...]."""
         return optree.tree_map(lambda spec: self._empty((*leading, *spec.shape), spec.dtype), specs)
 
     def allocate_rollout(self, length: int, batch_size: int) -> Rollout:
-        return Rollout(
-            *self.allocate((self.step, self.extras), length + 1, batch_size),
-            *self.allocate((self.action, _FLOAT, _BOOL, _BOOL, _INT), length, batch_size),
-            *self.allocate((self.state, _INT), batch_size),
-        )
+        leading = (length + 1, batch_size), (length, batch_size), (batch_size,)
+        leaves = [self._empty(leading[at] + it.shape, it.dtype) for at, it in self._rollout_leaves]
+        return self._rollout_structure.unflatten(leaves)
 
     def blank_rollout(self, length: int, player: int) -> Rollout:
         """One column of no env, with no valid step."""

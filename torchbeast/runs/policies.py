@@ -59,7 +59,8 @@ def state_of(policies: Sequence[Policy], vector_size: int) -> dict[str, Any]:
 def saved_policies(saved: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """Each policy of a checkpoint, in the form of a single-agent env's checkpoint."""
     if "policies" not in saved:
-        return {"": {**saved, "players": [], "rollouts": saved["counters"].get("rollouts", 0)}}
+        rollouts = saved.get("counters", {}).get("rollouts", 0)
+        return {"": {**saved, "players": [], "rollouts": rollouts}}
     agents = agents_by_policy(saved["flags"].get("agent"), *teams_in(saved))
     return {
         name: {**saved, **own, "flags": saved["flags"] | {"agent": agents[name]}}
