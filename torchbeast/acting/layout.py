@@ -67,7 +67,7 @@ class Layout:
         self.answer = (self.action, _FLOAT, self.extras)
         _check_fits_in_memory(agent, (self.step, self.answer), *storage)
         # With T + 1 rows, with T, and with none. Flattened once, as a small update would feel it.
-        parts = (
+        parts: Nest = (
             (self.step, self.extras),
             (self.action, _FLOAT, _BOOL, _BOOL, _INT),
             (self.state, _INT),
