@@ -136,6 +136,8 @@ class LogFiles:
         return row
 
     def _flush(self) -> None:
+        # First, because a reader who finds logs.csv goes on to look for its columns here.
+        self._append_unwritten(self._fields)
         if self._num_named < len(self.columns) and (self._renews_header or not self._num_named):
             with replace_atomically(self._logs) as new:
                 new.write(_header(self.columns))
@@ -144,9 +146,11 @@ class LogFiles:
                         old.readline()
                         shutil.copyfileobj(old, new)
             self._num_named = len(self.columns)
-        for path, data in self._unwritten.items():
-            _append(path, data)
-            data.clear()
+        self._append_unwritten(self._logs)
+
+    def _append_unwritten(self, path: Path) -> None:
+        _append(path, self._unwritten[path])
+        self._unwritten[path].clear()
 
     def _take_over(self, step: int | None) -> None:
         if step == 0:
