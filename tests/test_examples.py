@@ -16,6 +16,7 @@ from support.ranks import under_torchrun
 import torchbeast
 
 EXAMPLES = TESTS.parent / "examples"
+STOCK_AGENTS = [TESTS.parent / "torchbeast" / "agents" / name for name in ("sac.py", "r2d2.py")]
 # The return that each must reach at some time. Random play gets 0.2, 0, 0 and 22.
 RETURNS = {"custom_env_and_network": 0.6, "rnd": 0.5, "episodic_bonus": 0.5, "replay": 100}
 
@@ -64,6 +65,15 @@ def test_only_the_curriculum_solves_the_corridor(launcher, flags, score, run_dir
     result = run("python", *launcher, EXAMPLES / "curriculum.py", *flags, env=variables)
     assert result.returncode == 0, result.stderr
     assert float(read_log(run_dir.with_name("latest"))[-1]["eval/mean_return"]) == score
+
+
+@pytest.mark.slow
+def test_the_tensor_example_learns(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    settings = {"num_actors": 128, "total_steps": 30_000, "seed": 0, "deterministic": True}
+    env = importlib.import_module("tensor_env").Reach
+    result = torchbeast.train(env, vector_env="tensor", savedir=tmp_path, **settings)
+    assert result.metrics["mean_return_100"] > 30  # Random play gets 12.
 
 
 @pytest.mark.slow
@@ -118,14 +128,15 @@ def test_the_sweep_prunes_and_leaves_nothing_between_trials(monkeypatch, childre
 
 @pytest.mark.parametrize(
     "path",
-    sorted({*EXAMPLES.glob("*.py")} - {EXAMPLES / "old_style.py"}),
+    sorted({*EXAMPLES.glob("*.py"), *STOCK_AGENTS} - {EXAMPLES / "old_style.py"}),
     ids=lambda path: path.stem,
 )
 def test_an_example_uses_only_public_names(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in ast.walk(ast.parse(text := path.read_text())):
         if isinstance(node, ast.ImportFrom):
             assert not node.module.startswith("torchbeast")
         if isinstance(node, ast.Attribute):
-            assert not node.attr.startswith("_") or node.attr in ("__init__", "_replace")
+            is_own = getattr(node.value, "id", None) == "self" and f"def {node.attr}(" in text
+            assert not node.attr.startswith("_") or is_own or node.attr in ("__init__", "_replace")
             if getattr(node.value, "id", None) == "torchbeast":
                 assert node.attr in torchbeast.__all__

@@ -28,18 +28,26 @@ _HOMES = {
     "Config": "settings.config",
     "Encoder": "agents.encoder",
     "EnvError": "errors",
+    "GRUCore": "agents.cores",
+    "LSTMCore": "agents.cores",
     "Learner": "training",
     "Output": "agents.data",
     "PolicyHead": "agents.policy_head",
+    "R2D2": "agents.r2d2",
+    "Replay": "learning.replay",
     "Result": "training",
     "Rollout": "agents.data",
     "RunningNorm": "agents.normalization",
+    "SAC": "agents.sac",
+    "Sample": "learning.replay",
     "Step": "agents.data",
+    "TransformerCore": "agents.cores",
     "UsageError": "errors",
     "appo_loss": "learning.losses",
     "collective": "collective",
     "impala_loss": "learning.losses",
     "load": "trained.policy",
+    "make_core": "agents.cores",
     "read_logs": "trained.logs",
     "train": "training",
     "unroll": "agents.recurrence",
@@ -56,6 +64,10 @@ if TYPE_CHECKING:
     from torchbeast import collective as collective
     from torchbeast.agents.actor_critic import ActorCritic as ActorCritic
     from torchbeast.agents.agent import Agent as Agent
+    from torchbeast.agents.cores import GRUCore as GRUCore
+    from torchbeast.agents.cores import LSTMCore as LSTMCore
+    from torchbeast.agents.cores import TransformerCore as TransformerCore
+    from torchbeast.agents.cores import make_core as make_core
     from torchbeast.agents.data import Output as Output
     from torchbeast.agents.data import Rollout as Rollout
     from torchbeast.agents.data import Step as Step
@@ -63,12 +75,16 @@ if TYPE_CHECKING:
     from torchbeast.agents.encoder import Encoder as Encoder
     from torchbeast.agents.normalization import RunningNorm as RunningNorm
     from torchbeast.agents.policy_head import PolicyHead as PolicyHead
+    from torchbeast.agents.r2d2 import R2D2 as R2D2
     from torchbeast.agents.recurrence import unroll as unroll
+    from torchbeast.agents.sac import SAC as SAC
     from torchbeast.errors import CollectiveError as CollectiveError
     from torchbeast.errors import EnvError as EnvError
     from torchbeast.errors import UsageError as UsageError
     from torchbeast.learning.losses import appo_loss as appo_loss
     from torchbeast.learning.losses import impala_loss as impala_loss
+    from torchbeast.learning.replay import Replay as Replay
+    from torchbeast.learning.replay import Sample as Sample
     from torchbeast.learning.vtrace import vtrace as vtrace
     from torchbeast.settings.config import Config as Config
     from torchbeast.trained.logs import read_logs as read_logs

@@ -192,8 +192,8 @@ class GameResult:
     length: int
     is_cut: bool
 
-# A store, the capacity of a batch, its steps, state, answers and next state, and the players.
-_Policy = tuple[RolloutStore, int, _Arrays, _Arrays, _Arrays, _Arrays, Sequence[int]]
+# A store, the capacity of a batch, its steps, state, answers, next state and env ids; the players.
+_Policy = tuple[RolloutStore, int, _Arrays, _Arrays, _Arrays, _Arrays, _Arrays, Sequence[int]]
 
 class ActorPool:
     def __init__(self, policies: Sequence[_Policy], *, lockstep: bool) -> None: ...

@@ -5,13 +5,13 @@ import copy
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 from gymnasium.spaces import Tuple
 
-from torchbeast.acting.actor import Actor, RolloutSource, ThreadedActor, TurnTakingActor
+from torchbeast.acting.actor import Actor, ThreadedActor, TurnTakingActor
 from torchbeast.acting.devices import Devices
 from torchbeast.acting.inference import Inference
 from torchbeast.acting.policy import PolicySpec
@@ -22,16 +22,19 @@ from torchbeast.acting.probes import (
     make_greedy,
     warn_of_modes,
 )
+from torchbeast.acting.source import RolloutSource
+from torchbeast.acting.tensor_actor import TensorActor
+from torchbeast.acting.tensor_envs import TensorEnvs
 from torchbeast.agents.actor_critic import ActorCritic, build_agent, makers_of, name_for_log
-from torchbeast.agents.agent import Agent, overrides
+from torchbeast.agents.agent import Agent, has_own_update, overrides
 from torchbeast.agents.critic_keys import check_critic_keys
 from torchbeast.agents.data import Rollout
 from torchbeast.agents.precision import in_bfloat16
+from torchbeast.collective.channel import Channel
 from torchbeast.collective.group import gather_json
 from torchbeast.collective.joining import (
     check_same_model,
     choose_device,
-    copy_from_first,
     open_channel,
     world,
 )
@@ -48,18 +51,18 @@ from torchbeast.planning import AgentSource, Plan
 from torchbeast.players.league import League
 from torchbeast.runs.checkpoints import (
     check_loadable,
-    copy_fitting_weights,
-    load_checkpoint,
-    restore_weights,
     share_checkpoint,
 )
 from torchbeast.runs.decision import StopDecision
-from torchbeast.runs.directory import CHECKPOINT, RunDirectory, find_checkpoint
+from torchbeast.runs.directory import CHECKPOINT, RunDirectory
+from torchbeast.runs.first_weights import give_weights
 from torchbeast.runs.loop_settings import LoopSettings
 from torchbeast.runs.metrics import Metrics
-from torchbeast.runs.policies import Policy, check_same_teams, saved_policies, teams_in
+from torchbeast.runs.policies import Policies, Policy
 from torchbeast.runs.record import Record
+from torchbeast.runs.replays import Replays
 from torchbeast.runs.run import Run
+from torchbeast.runs.saved_policies import check_same_teams, saved_policies
 from torchbeast.runs.symptoms import Symptoms
 from torchbeast.settings.changes import changes_from, describe, has_same_task, refuse_if_finished
 from torchbeast.settings.config import Config
@@ -74,30 +77,19 @@ def assemble(
     plan: Plan,
     source: AgentSource | None,
     meeting: Meeting,
-    fleet: Fleet,
+    fleet: Fleet | None,
     signals: StopSignals,
     started_at: float,
     parts: contextlib.ExitStack,
     has_stock_loop: bool,
 ) -> tuple[RolloutSource, Run]:
-    """Returns the source of rollouts, and the run. Closing `parts` ends them both."""
-    env = fleet.env_spaces()
-    config, place = plan.config, plan.place
-    named_device = "cpu" if config.disable_cuda else place.device
-    device = choose_device(named_device, config.backend, place.local_rank)
-    channel = parts.enter_context(
-        open_channel(
-            meeting, config.backend, device, config.collective_timeout, config.check_collectives
-        )
-    )
-    # How a sum is divided among threads changes its rounding.
-    threads = 1 if config.deterministic else fleet.spare_cores // 2
-    parts.enter_context(compute.threads(config.torch_threads or threads))
-    if config.deterministic:
-        parts.enter_context(compute.deterministic_kernels())
-    compute.keep_freed_memory()
+    """Returns the source of rollouts, and the run. Closing `parts` ends them both.
 
-    teams = _teams_of(config, env)
+    There is no `fleet` under --vector_env tensor.
+    """
+    envs, channel, device = _start(plan, meeting, fleet, parts)
+    env, place = envs.env_spaces(), plan.place
+    teams = _teams_of(plan.config, env)
     spaces = [env.by_player[team[0]] if team else env for team in teams.values()]
     plan, agents = _fitted_and_built(plan, source, teams, spaces)
     config = plan.config
@@ -106,49 +98,48 @@ def assemble(
         check_same_model(agent.to(device), meeting, about)
     # Built alike, but from here on each rank must draw its own actions.
     compute.seed(config.seed, plan.resumes, place.rank)
-    devices = Devices(device, config.acting_device, has_streams=True)
+    devices = Devices(device, config.acting_device, has_streams=fleet is not None)
     specs, updater_makers = [], []
     for agent, own, team in zip(agents, spaces, teams.values(), strict=True):
         make_inference, make_updater = _prepare(agent, own, config, devices, has_stock_loop, parts)
-        specs.append(PolicySpec(agent, own, team, make_inference=make_inference))
+        specs.append(PolicySpec(agent, own, team, make_inference=make_inference, is_training=True))
         updater_makers.append(make_updater)
     # These copy the agents, before --shard takes hold of their parameters.
     league = League(config, teams, specs, env) if config.self_play or config.opponents else None
-    make_actor = TurnTakingActor if config.deterministic else ThreadedActor
-    every_spec = league.specs if league else specs
-    actor = make_actor(every_spec, fleet, plan.share, config.unroll_length, devices)
+    actor = _make_actor(league.specs if league else specs, envs, plan, devices)
     parts.callback(actor.close)
+    replays = Replays(world(), config, place.local_size)
+    for at, name in enumerate(teams):
+        replays.adopt(name, agents[at], functools.partial(actor.blank_rollout, at))
 
     directory, xpid, path = _open_directory(plan, meeting, parts)
     config = config.model_copy(update={"xpid": xpid})
     saved = share_checkpoint(path / CHECKPOINT, world())
-    metrics, news = Metrics(plan.share.tasks, list(teams) if env.players else []), []
-    earlier = plan.earlier_metadata.get("args", {})
+    metrics = Metrics(plan.share.tasks, list(teams) if env.players else [])
+    earlier, by_name = plan.earlier_metadata.get("args", {}), dict(zip(teams, agents, strict=True))
     changes = changes_from(earlier, config, plan.given.model_fields_set) if saved else {}
+    news = [f"From here on it changes {describe(changes)}."] * bool(changes)
     if saved:
         refuse_if_finished(changes, config, saved["counters"]["steps"], path)
         check_same_teams(saved, teams, env.players)
-        for name, agent in zip(teams, agents, strict=True):
-            restore_weights(agent, saved_policies(saved)[name], path / CHECKPOINT, config)
         metrics.load_state_dict(saved["counters"], has_same_task(saved["flags"], config))
-        news += [f"From here on it changes {describe(changes)}."] * bool(changes)
-    else:
-        if config.init_from and place.rank == 0:
-            news += _copy_weights(config, dict(zip(teams, agents, strict=True)), teams, env.players)
-        for agent in agents:
-            copy_from_first(agent, world())
+    states = saved_policies(saved) if saved else {}
+    news += give_weights(by_name, states, path, config, teams, env.players) + replays.describe()
+
     decision = StopDecision(metrics, signals, config, place, started_at)
-    hosts, policies = meeting.exchange(place.host), []
-    for name, spec, make, acting in zip(teams, specs, updater_makers, actor.policies, strict=False):
-        updater = make(spec.agent, config, channel, hosts, decision)
-        policies.append(Policy(name, spec.players, spec.spaces, updater, plan.share.batch_size))
-        acting.copy.watch_layers()  # The hooks of --shard are no change of the user's.
+    hosts, each, warnings = meeting.exchange(place.host), [], replays.restore(path, saved)
+    for name, spec, make in zip(teams, specs, updater_makers, strict=True):
+        updater = make(spec.agent, config, channel, hosts, decision, has_own_update(spec.agent))
+        each.append(Policy(name, spec.players, spec.spaces, updater))
         if saved:
-            updater.load_state_dict(own_state := saved_policies(saved)[name])
-            policies[-1].rollouts = own_state["rollouts"]
-    warnings = [words for policy in policies for words in policy.updater.warnings()]
+            each[-1].load_state_dict(states[name])
+        warnings += updater.warnings()
+    actor.watch_layers()  # The hooks of --shard are no change of the user's.
+    settings = LoopSettings(config, [policy.updater for policy in each])
+    policies = Policies(each, plan.share.batch_size, settings, metrics, decision, world())
     if league:
-        league.attach(actor, policies, path, world())
+        assert isinstance(actor, Actor)
+        league.attach(actor, each, path, world())
         warnings += league.load_state_dict(saved["league"]) if saved and "league" in saved else []
 
     # Only now is anything written, so that a refused resume changes nothing.
@@ -156,28 +147,75 @@ def assemble(
     if directory:
         record = Record(directory, config, metrics.steps, plan.earlier_metadata, changes)
     symptoms = Symptoms(agents[0], spaces[0][:2], metrics.steps)
-    settings = LoopSettings(config, [policy.updater for policy in policies])
     run = Run(
-        path, settings, policies, metrics, decision, world(), record, fleet.event_log, symptoms
+        path,
+        settings,
+        policies,
+        replays,
+        metrics,
+        decision,
+        world(),
+        record,
+        envs.event_log,
+        symptoms,
     )
-    run.league, run.vector_size = league, fleet.vector_size
-    run.has_diverged = functools.partial(_has_diverged, actor, devices, config.deterministic)
+    run.league, run.vector_size = league, envs.vector_size
+    is_in_turn = config.deterministic or not fleet
+    run.has_diverged = functools.partial(_has_diverged, actor, devices, is_in_turn)
     if saved:
         run.restore(saved)
     if config.eval_interval:
         cores, opponent = plan.share.cores, league.yardstick if league else None
         run.evaluator = Evaluator(
-            config, plan.factory, actor, world(), fleet, cores, device, opponent
+            config, plan.factory, actor, world(), envs, cores, device, opponent
         )
     parts.push(lambda _kind, error, _traceback: run.close(error))
-    plan = plan._replace(warnings=plan.warnings + warnings)
-    _announce(run, plan, device, fleet, actor.policies[0].inference.path)
+    _announce(run, plan._replace(warnings=plan.warnings + warnings), device, envs, actor.path)
     if config.write_profiler_trace:
         run.trace = Trace(f".rank{place.rank}" * (place.size > 1), run.say)
         parts.callback(run.trace.close)
     for words in news:
         run.say(words)
     return actor, run
+
+
+def _start(
+    plan: Plan, meeting: Meeting, fleet: Fleet | None, parts: contextlib.ExitStack
+) -> tuple[Fleet | TensorEnvs, Channel, torch.device]:
+    """Waits for the envs, joins the other learners, and sets torch up for the run."""
+    config, place = plan.config, plan.place
+    named_device = "cpu" if config.disable_cuda else place.device
+    device = choose_device(named_device, config.backend, place.local_rank)
+    if not fleet:
+        compute.seed(config.seed, plan.resumes, place.rank)  # Its constructor may draw.
+    envs = fleet or parts.enter_context(
+        contextlib.closing(
+            TensorEnvs(plan.fleet_config, plan.share, plan.factory, plan.resumes, device)
+        )
+    )
+    envs.env_spaces()
+    channel = parts.enter_context(
+        open_channel(
+            meeting, config.backend, device, config.collective_timeout, config.check_collectives
+        )
+    )
+    # How a sum is divided among threads changes its rounding.
+    threads = 1 if config.deterministic else (fleet.spare_cores if fleet else plan.share.cores) // 2
+    parts.enter_context(compute.threads(config.torch_threads or threads))
+    if config.deterministic:
+        parts.enter_context(compute.deterministic_kernels())
+    compute.keep_freed_memory()
+    return envs, channel, device
+
+
+def _make_actor(
+    specs: Sequence[PolicySpec], envs: Fleet | TensorEnvs, plan: Plan, devices: Devices
+) -> RolloutSource:
+    length = plan.config.unroll_length
+    if isinstance(envs, TensorEnvs):
+        return TensorActor(specs, envs, plan.share.batch_size, length, devices.learning)
+    make = TurnTakingActor if plan.config.deterministic else ThreadedActor
+    return make(specs, envs, plan.share, length, devices)
 
 
 def _teams_of(config: Config, env: EnvSpaces) -> Teams:
@@ -222,10 +260,10 @@ def _prepare(
 
 
 def _has_diverged(
-    actor: Actor, devices: Devices, is_deterministic: bool, policy: int, rollout: Rollout | None
+    actor: RolloutSource, devices: Devices, is_in_turn: bool, policy: int, rollout: Rollout | None
 ) -> bool:
     # Otherwise acting is drawing from the same stream meanwhile, and must not be set back.
-    with compute.forked_rng(devices.acting, is_deterministic):
+    with compute.forked_rng(devices.acting, is_in_turn):
         return has_diverged(actor.copy_agent(policy), rollout, devices.acting)
 
 
@@ -265,30 +303,6 @@ def _is_stock(agent: object) -> bool:
     return issubclass(agent if isinstance(agent, type) else type(agent), ActorCritic)
 
 
-def _copy_weights(
-    config: Config, agents: Mapping[str, Agent], teams: Teams, players: Sequence[str]
-) -> list[str]:
-    """For --init_from. A policy takes the weights of that which had one of its players."""
-    assert config.init_from
-    path = find_checkpoint(config.init_from, config.savedir)
-    saved, news = load_checkpoint(path), []
-    sources, names = list(saved_policies(saved).values()), teams_in(saved)[1]
-    by_player = {names[player]: source for source in sources for player in source["players"]}
-    for name, agent in agents.items():
-        known = [by_player[players[at]] for at in teams[name] if players[at] in by_player]
-        if known or len(sources) == 1:
-            words = copy_fitting_weights(agent, [*known, *sources][0], path)
-            news.append(f"{name}: " * (len(agents) > 1) + words)
-        elif by_player.keys() & players:
-            news.append(f"{name}: {path} has none of its players, so it starts anew.")
-        else:
-            raise UsageError(
-                f"--init_from: this env has none of the players of {path}. "
-                + describe_teams(*teams_in(saved))
-            )
-    return news
-
-
 def _open_directory(
     plan: Plan, meeting: Meeting, parts: contextlib.ExitStack
 ) -> tuple[RunDirectory | None, str, Path]:
@@ -302,15 +316,17 @@ def _open_directory(
     return directory, xpid, Path(path)
 
 
-def _announce(run: Run, plan: Plan, device: torch.device, fleet: Fleet, acting_path: str) -> None:
+def _announce(
+    run: Run, plan: Plan, device: torch.device, envs: Fleet | TensorEnvs, acting_path: str
+) -> None:
     """Says what trains where, how it computes, and what looks wrong."""
     config, size = run.config, plan.place.size
     agents = [policy.updater.agent for policy in run.policies]
-    paths = acting_path, run.policies[0].updater.path
+    paths = acting_path, run.policies.current.updater.path
     names = " and ".join(dict.fromkeys(map(name_for_log, agents)))
     what = f"{names} on {config.env} with preset {config.preset}, seed {config.seed}"
     what = ", ".join([what, *describe_images(agents[0].observation_space)[:_MOST_IMAGES]])
-    here = f"device {device}: {fleet.description}."
+    here = f"device {device}: {envs.description}."
     acting, learning = (path + " (--fast off)" * (config.fast == "off") for path in paths)
     computing = f"Acting: {acting}. Learning: {learning}."
     if acting == learning:
@@ -323,14 +339,14 @@ def _announce(run: Run, plan: Plan, device: torch.device, fleet: Fleet, acting_p
         run.say(f"Training {what}, learners {size}, backend {backend}, {how}. {computing}")
         for rank, text in enumerate(gather_json(world(), here)):
             run.say(f"Rank {rank}, {text}")
-    if players := fleet.env_spaces().players:
+    if players := envs.env_spaces().players:
         run.say(describe_teams({it.name: list(it.players) for it in run.policies}, players))
     steps = run.metrics.steps
     run.say(f"{f'Resuming from step {steps} in' if steps else 'Writing to'} {run.path}")
     if plan.earlier_metadata and not steps:
         run.say("This run has no checkpoint, so it starts again with its saved settings.")
     warnings = plan.warnings + [words for agent in agents for words in warn_of_modes(agent)]
-    if plan.given.episodic_life and not fleet.env_spaces().has_lives:
+    if plan.given.episodic_life and not envs.env_spaces().has_lives:
         warnings.append('--episodic_life has no effect: the env\'s reset gives no info["lives"].')
     if plan.given.normalize_observations and not any(
         agent.normalizers and agent.normalizers.observations for agent in agents

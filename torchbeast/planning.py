@@ -125,6 +125,7 @@ def make_plan(
         settings["seed"] = random_seed
 
     presets.require_secrets(Config(**settings), presets.MAY_HAVE_SECRETS)
+    presets.check_tensor_env(Config(**settings))
     if meeting.rank == 0:
         _check_trusted(settings, named, given.init_from if source_settings else None)
     if served := ask_env_names(Config(**settings)):

@@ -49,6 +49,8 @@ def _serve(config: ServerConfig) -> None:
             f"Anyone who can reach {addresses[0]} could use this server. Give --token_file, or "
             "--tls_ca to check the learners' certificates, or allow that with --insecure."
         )
+    if config.vector_env == "tensor":
+        raise UsageError("A tensor env runs in the learner. Give it to polybeast, with no server.")
     factory = EnvFactory(config.env, config.env_kwargs, config.vector_env == "auto")
     factory.check()
     logging.basicConfig(level=logging.INFO, format=LOG_FORMAT)

@@ -88,8 +88,10 @@ class Learner:
             signals.hold(WARNING_SIGNALS)
             meeting = parts.enter_context(meet(place, given))
             plan = make_plan(env, agent, given, place, meeting)
-            fleet = Fleet(plan.fleet_config, plan.share, plan.factory, plan.resumes)
-            parts.callback(fleet.close)
+            fleet = None
+            if plan.config.vector_env != "tensor":
+                fleet = Fleet(plan.fleet_config, plan.share, plan.factory, plan.resumes)
+                parts.callback(fleet.close)
             # This imports torch, which takes seconds that the servers use to build their envs.
             with without_gc():
                 from torchbeast.assembly import assemble
@@ -111,13 +113,13 @@ class Learner:
         run, source = self._run, self._source
         while self._check_open() and run.keep_up():
             run.settings.follow_agent()
-            source.publish(run.versions)
-            if waiting := source.wait(run.min_versions, run.while_waiting):
-                policy = run.choose_policy(waiting)
+            source.publish(run.policies.versions)
+            if waiting := source.wait(run.policies.min_versions, run.while_waiting):
+                policy = run.policies.choose(waiting)
                 yield run.take_in(*source.take(policy, waiting[policy]), source.take_times())
 
     def update(self, rollout: "Rollout") -> dict[str, float]:
-        """Steps the optimiser on `agent.loss` of each minibatch. Returns the mean metrics."""
+        """Runs `agent.update`: by default, a step for each minibatch. Returns the mean metrics."""
         self._check_open()
         return self._run.update(rollout)
 

@@ -97,7 +97,10 @@ def test_a_bad_gradient_changes_nothing(make_learner, optimizer, graphs):
         rollout = next(learner.rollouts())
         for _ in range(5):
             learner.update(rollout)
-        state = learner.agent.state_dict(), learner._run._updater.optimizer.state_dict()
+        state = (
+            learner.agent.state_dict(),
+            learner._run.policies.current.updater.state_dict()["optimizer_state_dict"],
+        )
         before = copy.deepcopy(state)
         for poison in (math.nan, 1e30):
             steps = rollout.steps._replace(reward=rollout.steps.reward + poison)

@@ -52,4 +52,4 @@ def test_stock_acting_and_steps_stay_on_the_device(make_learner, observations, a
             updater.update(rollout)
     readings = read.call_args.args[0][-1]
     assert len(readings.unread) == len(readings.values) >= 9
-    assert len(updater.optimizer.state) == len(list(agent.parameters()))
+    assert len(updater.optimizers[""].optimizer.state) == len(list(agent.parameters()))

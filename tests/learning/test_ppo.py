@@ -132,7 +132,7 @@ def test_the_size_of_the_advantages_is_learned_and_resumed(make_learner):
         for _, rollout in zip(range(3), learner.rollouts(), strict=False):
             learner.update(rollout)
     with make_learner(envs.Counter, Uniform, xpid="run") as learner:
-        assert learner._run._updater.advantage_size.value == pytest.approx(50)
+        assert learner._run.policies.current.updater.advantage_size.value == pytest.approx(50)
 
 
 class DroppingTerms(Uniform):

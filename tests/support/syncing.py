@@ -101,7 +101,7 @@ def update_by_the_recipe(settings, rank=0, size=1):
         device, norms = learner.agent.policy.weight.device, []
         for index in range(UPDATES):
             rollout = columns_of(fixed_rollout(index, learner.agent, None).to(device), rank, size)
-            learner._run.observe(rollout)
+            learner._run.policies.observe(rollout)
             norms.append(learner.update(rollout)["grad_norm"])
         return weights_of(learner.agent), norms
 

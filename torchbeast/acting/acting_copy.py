@@ -27,14 +27,22 @@ class ActingCopy:
         self._source, self._device = source, device
         self._tensor_names = _tensor_names(source)
         self._has_extra_state = not source.state_dict().keys() <= self._tensor_names
-        self.renew()
+        self._renew()
 
-    @property
-    def can_be_renewed(self) -> bool:
-        """False once --shard has taken hold of the learner's agent."""
-        return not getattr(self._source, "_is_fsdp_managed_module", False)
+    def follow(self, may_renew: bool = True) -> None:
+        """Brings it up to date. A change of layers needs a new copy, which `may_renew` allows."""
+        if not self._follow_attributes():
+            self._check_same_parameters()
+            if not may_renew or getattr(self._source, "_is_fsdp_managed_module", False):
+                raise UsageError(
+                    "The agent's layers, hooks or methods have changed, and acting cannot follow "
+                    "that under --shard or CUDA graphs. Make the change in the constructor of an "
+                    "agent of your own."
+                )
+            self._renew()
+        self.copy_state_to(self.agent)
 
-    def renew(self) -> None:
+    def _renew(self) -> None:
         """Copies the learner's agent anew, with its layers and hooks."""
         try:
             agent = copy.deepcopy(self._source)
@@ -56,8 +64,8 @@ class ActingCopy:
         self._parameters = list(map(id, self._source.parameters()))
         self._layers = self._describe_layers()
 
-    def follow_attributes(self) -> bool:
-        """Copies the simple ones that have changed. Returns False if only `renew` will do."""
+    def _follow_attributes(self) -> bool:
+        """Copies the simple ones that have changed. Returns False if only `_renew` will do."""
         is_enough = self._layers == self._describe_layers()
         for at, module in enumerate(self._source_modules):
             now, before = vars(module), self._attributes[at]
@@ -78,7 +86,7 @@ class ActingCopy:
             self._attributes[at] = dict(now)
         return is_enough
 
-    def check_same_parameters(self) -> None:
+    def _check_same_parameters(self) -> None:
         has_same = self._parameters == list(map(id, self._source.parameters()))
         if not has_same or self._tensor_names != _tensor_names(self._source):
             raise UsageError(

@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import ClassVar, Protocol
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -33,32 +33,8 @@ Lineup = tuple[int, Sequence[int]]
 _Look = Callable[[float], list[int] | None]
 
 
-class RolloutSource(Protocol):
-    """What a `Learner` needs of whatever steps its envs. Lists have an entry for each policy."""
-
-    def publish(self, versions: Sequence[int]) -> None:
-        """Acts with the learner's present weights from now on, and marks those steps `versions`."""
-
-    def wait(
-        self, min_versions: Sequence[int], should_stop: Callable[[], bool]
-    ) -> list[int] | None:
-        """Waits until a policy has a whole rollout, or until `should_stop`.
-
-        Returns the columns that each has finished, with no step older than `min_versions`.
-        """
-
-    def take(self, policy: int, waiting: int) -> tuple[Rollout, RolloutSummary | None]:
-        """A rollout of its `waiting` columns. With none, it has no valid step and no summary."""
-
-    def take_times(self) -> Times:
-        """Where the time since the last call went."""
-
-    def set_env_options(self, env_options: bytes) -> None:
-        """Gives every later reset this JSON as its `options`."""
-
-
 class Actor:
-    """A source of rollouts from a fleet of servers. Acting begins with the first `publish`."""
+    """A `RolloutSource` with a fleet of servers. Acting begins with the first `publish`."""
 
     # Whether every batch waits for all groups.
     _is_in_lockstep: ClassVar[bool]
@@ -81,6 +57,7 @@ class Actor:
             ActingPolicy(spec, share, unroll_length, devices, self._is_in_lockstep)
             for spec in specs
         ]
+        self.specs, self.path = specs, self.policies[0].inference.path
         parts = [policy.for_pool for policy in self.policies]
         self._pool = _core.ActorPool(parts, lockstep=self._is_in_lockstep)
         if players := specs[0].spaces.players:
@@ -119,15 +96,20 @@ class Actor:
             self.policies[policy].publish(version)
 
     def take_times(self) -> Times:
-        """Where the time since the last call went."""
         acting_seconds = self._acting_seconds + self.policies[0].inference.seconds_served
         now = time.monotonic(), self._waiting_seconds, acting_seconds
         wall, waiting, acting = (a - b for a, b in zip(now, self._clock_readings, strict=True))
         self._clock_readings = now
         return Times(wall, wall - waiting, acting)
 
+    def watch_layers(self) -> None:
+        for policy in self.policies:
+            policy.copy.watch_layers()
+
+    def blank_rollout(self, policy: int) -> Rollout:
+        return self._devices.for_learning(self.policies[policy].blank_rollout())
+
     def copy_agent(self, policy: int) -> Agent:
-        """With the learner's weights. The learner's own agent cannot be copied under --shard."""
         acting_copy = self.policies[policy].copy
         with self._weights_lock:
             agent = copy.deepcopy(acting_copy.agent)

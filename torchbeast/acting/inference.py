@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import optree
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from torchbeast import _core
 from torchbeast.acting.acting_copy import ActingCopy
 from torchbeast.acting.devices import Devices
+from torchbeast.acting.layout import Layout, Spec
 from torchbeast.agents.data import Nest, Step
 from torchbeast.errors import Diverged, UsageError
 
@@ -63,10 +64,10 @@ def non_finite_policy() -> Diverged:
 
 
 @contextlib.contextmanager
-def as_acting() -> Iterator[None]:
+def as_acting(mode: Callable[[], Any] = torch.inference_mode) -> Iterator[None]:
     """Turns gradients off, and says of an error that it came from acting."""
     try:
-        with torch.inference_mode():
+        with mode():
             yield
     except Exception as error:
         error.add_note("This was raised while acting, by the agent's act or forward.")
@@ -78,11 +79,26 @@ def _copy_result(result: Nest, structure: optree.PyTreeSpec, outputs: list[Tenso
     for index, (leaf, output) in enumerate(zip(leaves, outputs, strict=True)):
         # copy_ would broadcast some wrong shapes in silence.
         if leaf.shape != output.shape:
-            raise UsageError(
-                f"The agent's act must return ((action, log_prob, extras), state), but its leaf "
-                f"{structure.paths()[index]} is {list(leaf.shape)}, not {list(output.shape)}."
-            )
+            raise _wrong_shape(structure.paths()[index], leaf, output.shape)
         output.copy_(leaf, non_blocking=leaf.is_cuda)
+
+
+def check_result(result: Nest, layout: Layout, count: int) -> Nest:
+    """That of `act` for `count` envs, in the layout's dtypes."""
+
+    def fitted(path: Any, spec: Spec, leaf: Tensor) -> Tensor:
+        if leaf.shape != (shape := (*((count,) if path[0] else (1, count)), *spec.shape)):
+            raise _wrong_shape(path, leaf, shape)
+        return leaf.to(spec.dtype)
+
+    return optree.tree_map_with_path(fitted, (layout.answer, layout.state), result)
+
+
+def _wrong_shape(path: Any, leaf: Tensor, shape: Sequence[int]) -> UsageError:
+    return UsageError(
+        f"The agent's act must return ((action, log_prob, extras), state), but its leaf "
+        f"{path} is {list(leaf.shape)}, not {list(shape)}."
+    )
 
 
 def _views_of(batch: Batch, count: int) -> tuple[Nest, optree.PyTreeSpec, list[Tensor]]:

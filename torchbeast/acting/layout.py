@@ -91,7 +91,8 @@ class Layout:
         rollout = optree.tree_map(torch.zeros_like, self.allocate_rollout(length, 1))
         steps, (leaves, structure) = rollout.steps, flatten_space(self._observation_space, "")
         steps.first.fill_(True)
-        steps.player.fill_(player)
+        if steps.player is not None:
+            steps.player.fill_(player)
         rollout.env_id.fill_(-1)
         observation = structure.unflatten([blank(leaf, steps.first) for leaf in leaves])
         return rollout._replace(steps=steps._replace(observation=observation))
@@ -163,7 +164,7 @@ def _specs_of_step(env_spaces: EnvSpaces) -> Step:
     observation = _specs_of(*flatten_space(env_spaces.observation_space, "observation"))
     info = {leaf.name: _spec_of(leaf) for leaf in info_leaves(env_spaces.info_shapes)}
     player = _INT if env_spaces.players else None
-    return Step(observation, action, _FLOAT, _BOOL, info, player)  # type: ignore[arg-type]
+    return Step(observation, action, _FLOAT, _BOOL, info, player, _INT)  # type: ignore[arg-type]
 
 
 def _spec_of(leaf: Leaf) -> Spec:

@@ -17,9 +17,8 @@ from torchbeast.acting.layout import (
     pack_by_env,
     sizes_in_bytes,
 )
-from torchbeast.agents.agent import Agent
+from torchbeast.agents.agent import Agent, last_env_id
 from torchbeast.agents.data import Rollout
-from torchbeast.errors import UsageError
 from torchbeast.fleet.handshake import EnvSpaces
 from torchbeast.settings.sizes import Share
 
@@ -32,6 +31,7 @@ class PolicySpec(NamedTuple):
     players: Sequence[int] = ()
     learns: bool = True  # Otherwise its steps reach no rollout.
     make_inference: Callable[[ActingCopy, Batch, Devices], Inference] = Inference
+    is_training: bool = False  # Otherwise its `step.env_id` is that of training's last env.
 
 
 class ActingPolicy:
@@ -69,6 +69,7 @@ class ActingPolicy:
         )
         steps, answers = layout.allocate((layout.step, layout.answer), 1, capacity)
         state, next_state = layout.allocate((layout.state, layout.state), capacity)
+        steps.env_id.fill_(last_env_id(spec.agent))
         self.log_prob = answers[1].numpy()[0]
         self.for_pool = (
             self.store,
@@ -77,6 +78,7 @@ class ActingPolicy:
             as_buffers(state),
             as_buffers(answers),
             as_buffers(next_state),
+            as_buffers(steps.env_id if spec.is_training else ()),
             spec.players,
         )
         self.inference = spec.make_inference(
@@ -85,10 +87,7 @@ class ActingPolicy:
 
     def publish(self, version: int) -> None:
         """Brings the copy up to date with its agent."""
-        if not self.copy.follow_attributes():
-            self.copy.check_same_parameters()
-            self._renew_copy()
-        self.copy.copy_state_to(self.copy.agent)
+        self.copy.follow(self.inference.follows_new_layers)
         self.version = version
         self.inference.follow(version)
 
@@ -104,9 +103,9 @@ class ActingPolicy:
     def take(self, waiting: int) -> tuple[Rollout, RolloutSummary | None]:
         """A rollout of the oldest of the `waiting` columns, or with none a blank one."""
         if not waiting:
-            return self._layout.blank_rollout(self._length, self.spec.players[0]), None
+            return self.blank_rollout(), None
         rollout = self._layout.allocate_rollout(self._length, min(waiting, self.batch_size))
-        return rollout, self.store.take(
+        summary = self.store.take(
             steps=as_buffers(in_pool_order(rollout.steps)),
             extras=as_buffers(rollout.extras),
             decisions=as_buffers((rollout.action, rollout.log_prob, rollout.policy_version)),
@@ -114,16 +113,12 @@ class ActingPolicy:
             state=as_buffers(rollout.state),
             env_id=rollout.env_id.numpy(),
         )
+        rollout.steps.env_id.numpy()[:] = rollout.env_id.numpy()  # type: ignore[union-attr]
+        return rollout, summary
+
+    def blank_rollout(self) -> Rollout:
+        return self._layout.blank_rollout(self._length, [*self.spec.players, 0][0])
 
     def close(self) -> None:
         """Frees the storage. Only `copy` stays."""
         del self.store, self.for_pool, self.inference
-
-    def _renew_copy(self) -> None:
-        if not (self.inference.follows_new_layers and self.copy.can_be_renewed):
-            raise UsageError(
-                "The agent's layers, hooks or methods have changed, and acting cannot follow that "
-                "under --shard or CUDA graphs. Make the change in the constructor of an agent of "
-                "your own."
-            )
-        self.copy.renew()

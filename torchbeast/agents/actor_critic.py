@@ -1,30 +1,31 @@
 """The stock agent, and the choice between it and a user's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from gymnasium import Space, spaces
-from torch import Tensor, nn
+from torch import nn
 
 from torchbeast.agents.agent import Agent
+from torchbeast.agents.cores import make_core
 from torchbeast.agents.critic_keys import CriticKeys
 from torchbeast.agents.data import Nest, Output, Step
 from torchbeast.agents.networks import CentralValue, choose_network
 from torchbeast.agents.policy_head import PolicyHead, action_mask_of
-from torchbeast.agents.recurrence import unroll
 from torchbeast.envs.images import mark_images, reading_images
 from torchbeast.errors import UsageError
 from torchbeast.importing import check_arguments, import_callable, name_of
-from torchbeast.settings.config import Config
+from torchbeast.settings.config import STOCK_AGENTS, Config
 from torchbeast.settings.policies import Teams, agents_by_policy
 
 
 class ActorCritic(Agent):
-    """The stock agent: the layers of --network, an LSTM under --use_lstm, a policy and a value.
+    """The stock agent: the layers of --network, any --core, a policy and a value.
 
     A subclass that overrides only `reward`, `loss`, `observe`, `make_optimizer` or its constructor
-    keeps that network, and stays `static`. `options` are the network's --agent_kwargs.
+    keeps that network, and stays `static`. `core_kwargs` and `options` are its --agent_kwargs: the
+    arguments of the core, and those of the network.
     """
 
     static = True
@@ -35,9 +36,13 @@ class ActorCritic(Agent):
         observation_space: Space[Any],
         action_space: Space[Any],
         config: Config,
+        core_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
         super().__init__(observation_space, action_space, config)
+        if core_kwargs and config.core == "none":
+            raise UsageError("--agent_kwargs: core_kwargs has no effect without --core.")
+        self._core_kwargs = core_kwargs or {}
         self._critic_keys = keys = CriticKeys(observation_space, config.critic_keys)
         # The other networks take one image and nothing else.
         self._sees_player = len(config.players) > 1 and config.network in ("auto", "normed", "mlp")
@@ -54,18 +59,15 @@ class ActorCritic(Agent):
         if keys.keys:
             whole = spaces.Tuple([observation_space, *player]) if player else observation_space
             sizes = [2 * size for size in options.get("hidden_sizes") or (64, 64)]
-            memory_size = self.core.hidden_size if self.core else 0
+            memory_size = 0 if self.core is None else self.core.size
             self.central_value, self.baseline = (
                 CentralValue(whole, config, sizes, memory_size),
                 None,
             )
 
     def initial_state(self, batch_size: int) -> Nest:
-        """(h, c), each [B, layers, hidden]; () without an LSTM."""
-        if self.core is None:
-            return ()
-        shape = (batch_size, self.core.num_layers, self.core.hidden_size)
-        return self.policy.weight.new_zeros(shape), self.policy.weight.new_zeros(shape)
+        """That of the core, or () without one."""
+        return () if self.core is None else self.core.initial_state(batch_size)
 
     def forward(self, step: Step, state: Nest) -> tuple[Output, Nest]:
         """Answers `step` [T, B, ...]. The policy heeds an `action_mask`."""
@@ -76,7 +78,7 @@ class ActorCritic(Agent):
             seen = seen._replace(observation=(seen.observation, step.player))
         hidden, for_value = self._network.features(self, seen)
         if self.core is not None:
-            hidden, state = unroll(self._lstm_row, hidden, step.first, state, self.initial_state(1))
+            hidden, state = self.core(hidden, step.first, state, self.initial_state(1))
         if self.baseline is not None:
             value = self.baseline(hidden if for_value is None else for_value)
         elif self.central_value is not None:
@@ -95,19 +97,12 @@ class ActorCritic(Agent):
     def _standardizes_any_box(self) -> bool:
         return self.config.network == "normed"
 
-    def _add_heads(self, num_features: int, lstm_size: int, lstm_layers: int = 1) -> None:
-        self.core = None
-        if self.config.use_lstm:
-            self.core = nn.LSTM(num_features, lstm_size, lstm_layers)
-            num_features = lstm_size
+    def _add_heads(self, num_features: int, core_size: int, core_layers: int = 1) -> None:
+        options = {"size": core_size, "layers": core_layers, **self._core_kwargs}
+        self.core = make_core(self.config.core, num_features, **options)
+        num_features = num_features if self.core is None else self.core.size
         self.policy = PolicyHead(num_features, self.action_space)
         self.baseline = nn.Linear(num_features, 1)
-
-    def _lstm_row(self, row: Tensor, state: Nest) -> tuple[Tensor, Nest]:
-        assert self.core is not None
-        layers_first = tuple(leaf.transpose(0, 1).contiguous() for leaf in state)
-        output, layers_first = self.core(row.unsqueeze(0), layers_first)
-        return output.squeeze(0), tuple(leaf.transpose(0, 1) for leaf in layers_first)
 
 
 def build_agent(
@@ -118,7 +113,7 @@ def build_agent(
 ) -> Agent:
     """Calls `make`, or else the config's --agent, or else builds the stock agent."""
     mark_images(observation_space, config.channels)
-    make = make or (import_callable(config.agent, "--agent") if config.agent else ActorCritic)
+    make = make or (_import_agent(config.agent) if config.agent else ActorCritic)
     check_arguments(make, 3, config.agent_kwargs, "--agent_kwargs")
     with reading_images(config.channels):
         agent = make(observation_space, action_space, config, **config.agent_kwargs)
@@ -132,10 +127,13 @@ def makers_of(
 ) -> list[Callable[..., Agent] | None]:
     """For each policy, the class or function that `agent` names, or None for the stock agent."""
     sources = agents_by_policy(agent, teams, players).values()
-    return [
-        import_callable(it, "--agent") if it and isinstance(it, str) else it or None
-        for it in sources
-    ]
+    return [_import_agent(it) if it and isinstance(it, str) else it or None for it in sources]
+
+
+def _import_agent(name: str) -> Callable[..., Agent]:
+    if ":" not in (name := STOCK_AGENTS.get(name.lower(), name)):
+        raise UsageError(f"--agent {name}: give {', '.join(STOCK_AGENTS)}, or your module:Name.")
+    return import_callable(name, "--agent")
 
 
 def name_for_log(agent: Agent) -> str:

@@ -5,7 +5,6 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
@@ -13,11 +12,14 @@ from torchbeast.agents.data import Nest, Output, Rollout, Step
 from torchbeast.agents.distributions import Greedy
 from torchbeast.agents.normalization import Normalizers
 from torchbeast.agents.policy_head import PolicyHead
+from torchbeast.collective.joining import world
 from torchbeast.envs.images import mark_images
+from torchbeast.errors import UsageError
 from torchbeast.learning import optimizers
 from torchbeast.learning.losses import Loss, appo_loss, clip_and_scale, impala_loss
 from torchbeast.learning.optimizers import Muon
 from torchbeast.learning.ppo import ppo_loss
+from torchbeast.learning.update import Optimize, minibatches
 from torchbeast.settings.config import Config
 
 LOSSES: dict[str, Callable[..., Loss]] = {
@@ -28,14 +30,23 @@ LOSSES: dict[str, Callable[..., Loss]] = {
 # Muon leaves a layer with fewer outputs, which is taken for a head, or with fewer inputs to Adam.
 _FEWEST_OUTPUTS, _FEWEST_INPUTS = 32, 8
 # A recording of `forward` and `act` holds none of these.
-NEVER_RECORDED = ("__init__", "loss", "reward", "observe", "make_optimizer")
+NEVER_RECORDED = ("__init__", "loss", "reward", "observe", "make_optimizer", "update")
 
 
-class _FalseOrLayer:
-    """A plain False on the class would hide an agent's layer of the same name."""
+class _UnlessLayer:
+    """A plain attribute of the class would hide an agent's layer of the same name."""
+
+    def __init__(self, default: Any) -> None:
+        self._default = default
+
+    def __set_name__(self, kind: type, name: str) -> None:
+        self._name = name
 
     def __get__(self, agent: nn.Module | None, kind: type | None = None) -> Any:
-        return False if agent is None else agent._modules.get("static", False)
+        if agent is None:
+            return self._default
+        own = self._default.__get__(agent) if callable(self._default) else self._default
+        return agent._modules.get(self._name, own)
 
 
 class Agent(nn.Module):
@@ -53,7 +64,7 @@ class Agent(nn.Module):
     """
 
     greedy = False
-    static: Any = _FalseOrLayer()
+    static: Any = _UnlessLayer(False)
     _is_given_standardized = False
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -100,6 +111,18 @@ class Agent(nn.Module):
     def observe(self, rollout: Rollout) -> None:
         """Called once for each fresh rollout, before any loss. Update running statistics here."""
 
+    @_UnlessLayer
+    def update(self, rollout: Rollout, optimize: Optimize) -> None:
+        """Learns from a fresh rollout. By default that is --epochs and --minibatches of `loss`.
+
+        `optimize(loss_fn, name)` takes one step of the optimiser of that name, on the scalar that
+        `loss_fn()` returns, alone or with a dict of metrics. It syncs and clips the gradient, skips
+        a step that is not finite, and logs. All learners must make the same calls in one order.
+        """
+        config, is_alone = self.config, world().size == 1
+        for part in minibatches(rollout, config.epochs, config.minibatches, is_alone):
+            optimize(functools.partial(self.loss, part))
+
     def loss(self, rollout: Rollout) -> tuple[Tensor, Mapping[str, Tensor | float]]:
         """Returns a scalar to minimise and metrics to log. May run many times on one rollout."""
         output, _ = self(rollout.steps, rollout.state)
@@ -110,8 +133,17 @@ class Agent(nn.Module):
         reward = clip_and_scale(rollout.steps.reward[1:], self.config)
         return reward if self.normalizers is None else self.normalizers.reward(reward)
 
-    def make_optimizer(self) -> torch.optim.Optimizer:
-        """Called once at each start. Its learning rates follow --lr_schedule until you set them."""
+    def standardized(self, step: Step) -> Step:
+        """`step` as `forward` gets it, for the layers that you run outside `forward`."""
+        if self.normalizers is None or not self.normalizers.observations:
+            return step
+        return step._replace(observation=self.normalizers.observation(step.observation))
+
+    def make_optimizer(self) -> Any:
+        """Returns an optimiser or, for an `update` of your own, a dict of them by name.
+
+        It is called once at each start. The learning rates follow --lr_schedule until you set them.
+        """
         config = self.config
         if config.optimizer == "muon":
             matrices = _hidden_matrices(self)
@@ -135,14 +167,35 @@ class Agent(nn.Module):
 
 
 # As they are before any user could assign to the class.
-_STOCK_METHODS = dict(vars(Agent))
+_STOCK_METHODS = {name: getattr(Agent, name) for name in vars(Agent)}
 
 
 def overrides(agent: object, name: str, base: type[Agent] = Agent) -> bool:
     """Whether an agent, or its class, has a method of its own in place of that of `base`."""
     stock = _STOCK_METHODS[name] if base is Agent else vars(base).get(name, _STOCK_METHODS[name])
     method = getattr(agent, name, stock)
-    return getattr(method, "__func__", method) is not stock
+    return getattr(method, "__func__", method) is not stock and not (
+        name == "update" and isinstance(method, nn.Module)
+    )
+
+
+def last_env_id(agent: Agent) -> int:
+    """The `step.env_id` that it gets wherever it is not training."""
+    return agent.config.num_actors - 1 if isinstance(agent.config, Config) else 0
+
+
+def has_own_update(agent: Agent) -> bool:
+    """Refuses a method of that name that the engine could not call."""
+    if not overrides(agent, "update"):
+        return False
+    try:
+        inspect.signature(agent.update).bind(None, None)
+    except TypeError:
+        raise UsageError(
+            f"{type(agent).__name__}.update must take (rollout, optimize), because the learner "
+            "calls it with each rollout. If it is for something else, rename it."
+        ) from None
+    return True
 
 
 def promiser_of(kind: type[Agent]) -> type[Agent]:
@@ -181,13 +234,13 @@ def _hidden_matrices(agent: Agent) -> list[Tensor]:
 
 def normalized_forward(agent: Any, step: Step, *arguments: Any, **options: Any) -> Any:
     if not agent._is_given_standardized:
-        step = step._replace(observation=agent.normalizers.observation(step.observation))
+        step = Agent.standardized(agent, step)
     return type(agent).forward(agent, step, *arguments, **options)
 
 
 def _normalized_act(agent: Any, step: Step, *arguments: Any, **options: Any) -> Any:
     """A user's `act` may run the layers itself, or pass the step on to `forward`."""
-    step = step._replace(observation=agent.normalizers.observation(step.observation))
+    step = Agent.standardized(agent, step)
     agent._is_given_standardized = True
     try:
         return type(agent).act(agent, step, *arguments, **options)

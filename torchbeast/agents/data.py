@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import optree
 import torch
@@ -25,6 +25,7 @@ class Step(NamedTuple):
     first: Tensor  # Whether the row opens an episode.
     info: dict[str, Tensor]  # For each of --info_keys: `key`, zero unless `_key` is true.
     player: Tensor | None = None  # Its place in `config.players`, if the env has players.
+    env_id: Tensor | None = None  # From 0 to --num_actors - 1. Outside training, the last of those.
 
 
 class Output(NamedTuple):
@@ -64,6 +65,31 @@ class Rollout(NamedTuple):
         if len({rollout.policy for rollout in rollouts}) > 1:
             raise UsageError("These rollouts are of different policies, so they cannot be joined.")
         return _map_columns(lambda dim, *leaves: torch.cat(leaves, dim), *rollouts)
+
+
+class Summary(Protocol):
+    """What the log needs of a rollout, which its source has counted."""
+
+    @property
+    def valid_steps(self) -> int: ...
+    @property
+    def episode_step_sum(self) -> int: ...
+    @property
+    def lost_episodes(self) -> int: ...
+    @property
+    def episode_returns(self) -> list[float]: ...
+    @property
+    def episode_columns(self) -> list[int]: ...
+    @property
+    def episode_length_sum(self) -> int: ...
+    @property
+    def oldest_version(self) -> int: ...
+    @property
+    def mean_version(self) -> float: ...
+    @property
+    def queued_columns(self) -> int: ...
+    @property
+    def dropped_columns(self) -> int: ...
 
 
 def _map_columns(function: Any, *rollouts: Rollout) -> Rollout:

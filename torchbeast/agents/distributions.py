@@ -16,6 +16,7 @@ from torchbeast.learning.ppo import categorical_parts
 
 # As good as minus infinity, but it gives no NaN, even in a row where every action is ruled out.
 _IMPOSSIBLE = -1e30
+_NEARLY_ONE = 1 - 1e-6
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
@@ -62,8 +63,8 @@ class Categorical:
         cumulative = self.logits.detach().exp().cumsum(-1)
         total = cumulative[..., -1:]
         draw = torch.addcmul(total, total, torch.rand_like(total), value=-1)
-        # Only NaN passes the end, and its log-probability then reports it.
-        return torch.searchsorted(cumulative, draw).squeeze(-1).clamp_(max=cumulative.shape[-1] - 1)
+        # NaN gives index 0, whose log-probability then reports it.
+        return (cumulative < draw).sum(-1)
 
     @property
     def mode(self) -> Tensor:
@@ -108,6 +109,44 @@ class Normal:
         return (self._log_std + (0.5 + _HALF_LOG_TWO_PI)).expand_as(self.mode)
 
 
+class SquashedNormal:
+    """Gaussians through tanh, moved to `centre` and scaled by `radius` (Haarnoja et al. 2018)."""
+
+    def __init__(self, mean: Tensor, log_std: Tensor, centre: Tensor, radius: Tensor) -> None:
+        self._inner, self._centre, self._radius = Normal(mean, log_std), centre, radius
+
+    @property
+    def mode(self) -> Tensor:
+        """The squashed mean."""
+        return self._squash(self._inner.mode)
+
+    def sample(self) -> Tensor:
+        return self._squash(self._inner.sample())
+
+    def rsample_with_log_prob(self) -> tuple[Tensor, Tensor]:
+        mean, log_std = self._inner.mode, self._inner._log_std
+        noise = torch.randn_like(mean)
+        inner = torch.addcmul(mean, noise, log_std.exp())
+        log_prob = torch.addcmul(-_HALF_LOG_TWO_PI - log_std, noise, noise, value=-0.5)
+        return self._squash(inner), log_prob - self._log_slope(inner)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        # In float32, tanh reaches the bound itself.
+        inner = ((value - self._centre) / self._radius).clamp(-_NEARLY_ONE, _NEARLY_ONE).atanh()
+        return self._inner.log_prob(inner) - self._log_slope(inner)
+
+    def entropy(self) -> Tensor:
+        """An estimate from one draw. There is no formula."""
+        return -self.rsample_with_log_prob()[1]
+
+    def _squash(self, inner: Tensor) -> Tensor:
+        return torch.addcmul(self._centre, self._radius, inner.tanh())
+
+    def _log_slope(self, inner: Tensor) -> Tensor:
+        """log(radius * (1 - tanh(inner) ** 2)), without its rounding to log 0."""
+        return (4 * self._radius).log() - 2 * (inner + functional.softplus(-2 * inner))
+
+
 def multi_categorical(logits: Tensor, counts: Sequence[int]) -> Categorical:
     """Of batch shape [..., len(counts)], from `logits` [..., sum(counts)]."""
     # Far below a ruled-out choice, so that a row with none allowed still avoids its padding.
@@ -139,6 +178,12 @@ class Joint:
         leaves = zip(self._structure.flatten_up_to(value), self._shapes, strict=True)
         flat = [leaf.flatten(-len(shape)) if shape else leaf[..., None] for leaf, shape in leaves]
         return _total([part.log_prob(x) for part, x in zip(self._parts, flat, strict=True)])
+
+    def rsample_with_log_prob(self) -> tuple[Any, Tensor]:
+        """A sample that gradients flow through, and its log-probability. For squashed parts."""
+        parts: Any = self._parts
+        samples, log_probs = zip(*(part.rsample_with_log_prob() for part in parts), strict=True)
+        return self._as_nest(samples), _total(log_probs)
 
     def entropy(self) -> Tensor:
         return _total([part.entropy() for part in self._parts])
@@ -174,6 +219,8 @@ for _p, _q, _divergence in (
     (Categorical, torch.distributions.Categorical, _kl_of_categoricals),
     (torch.distributions.Categorical, Categorical, _kl_of_categoricals),
     (Normal, Normal, _kl_of_normals),
+    # Both go through the same map, which leaves their divergence as it is.
+    (SquashedNormal, SquashedNormal, lambda p, q: _kl_of_normals(p._inner, q._inner)),
     (Joint, Joint, _kl_of_joints),
 ):
     register_kl(_p, _q)(_divergence)

@@ -51,7 +51,7 @@ class NormedMlp(Network):
     """Linear, layer norm and ReLU layers on the joined leaves of any observation.
 
     Images with sides of 5 or more are convolved first. `hidden_sizes` is by default 64 and 64, or
-    128 before an LSTM. If `separate_value`, which by default is if there is no LSTM, the value has
+    128 before a core. If `separate_value`, which by default is if there is no core, the value has
     layers of its own, twice as wide.
     """
 
@@ -63,20 +63,20 @@ class NormedMlp(Network):
         separate_value: bool | None = None,
         layer_norm: bool = True,
     ) -> None:
-        use_lstm = agent.config.use_lstm
+        has_core = agent.config.core != "none"
         if hidden_sizes is None:
-            hidden_sizes = (128,) if use_lstm else (64, 64)
+            hidden_sizes = (128,) if has_core else (64, 64)
         check_hidden_sizes(hidden_sizes)
-        _check_separate_value(separate_value, use_lstm)
+        _check_separate_value(separate_value, has_core)
         leaves, self._structure = flatten_space(space, "observation")
         if agent.config.normalize_observations:
             leaves = standardized_leaves(leaves)
         agent.leaves = nn.ModuleList(map(_encoder_of, leaves))
         sizes = [sum(part.size for part in agent.leaves), *hidden_sizes]
         agent.layers = _relu_layers(sizes, layer_norm)
-        agent._add_heads(sizes[-1], lstm_size=sizes[-1])
+        agent._add_heads(sizes[-1], core_size=sizes[-1])
         agent.value_layers = None
-        if not use_lstm if separate_value is None else separate_value:
+        if not has_core if separate_value is None else separate_value:
             sizes[1:] = (2 * size for size in hidden_sizes)
             agent.value_layers = _relu_layers(sizes, layer_norm)
             agent.baseline = nn.Linear(sizes[-1], 1)
@@ -97,7 +97,7 @@ class Mlp(Network):
     """Tanh layers on the joined leaves of any observation. `auto` convolves images first.
 
     The value has layers of its own if `separate_value`, which by default is if actions are
-    continuous and there is no LSTM.
+    continuous and there is no core.
     """
 
     def __init__(
@@ -107,14 +107,15 @@ class Mlp(Network):
         hidden_sizes: Sequence[int] = (64, 64),
         separate_value: bool | None = None,
     ) -> None:
-        _check_separate_value(separate_value, agent.config.use_lstm)
+        has_core = agent.config.core != "none"
+        _check_separate_value(separate_value, has_core)
         if separate_value is None:
-            separate_value = has_box(agent.action_space) and not agent.config.use_lstm
+            separate_value = has_box(agent.action_space) and not has_core
         convolve = agent.config.network != "mlp"
         make = functools.partial(Encoder, space, hidden_sizes, convolve=convolve)
         agent.encoder = make()
         agent.value_encoder = make() if separate_value else None
-        agent._add_heads(agent.encoder.size, lstm_size=agent.encoder.size)
+        agent._add_heads(agent.encoder.size, core_size=agent.encoder.size)
 
     def features(self, agent: Any, step: Step) -> Features:
         return agent.encoder(step.observation), _through(agent.value_encoder, step.observation)
@@ -133,7 +134,7 @@ class SmallConv(Network):
         agent.images = images = ImageInput(space)
         agent.conv = nn.Conv2d(images.channels, 16, 3)
         agent.fc = nn.Linear(16 * (images.height - 2) * (images.width - 2), 128)
-        agent._add_heads(128, lstm_size=128)
+        agent._add_heads(128, core_size=128)
         start_even(agent.policy)
 
     def features(self, agent: Any, step: Step) -> Features:
@@ -163,7 +164,7 @@ class NatureCnn(Network):
         leaves, self._action_structure = flatten_actions(agent.action_space)
         agent.last_action = nn.ModuleList(FlatInput(leaf, counts_from_zero=True) for leaf in leaves)
         num_features = 512 + 1 + sum(part.size for part in agent.last_action)
-        agent._add_heads(num_features, lstm_size=num_features, lstm_layers=2)
+        agent._add_heads(num_features, core_size=num_features, core_layers=2)
 
     def features(self, agent: Any, step: Step) -> Features:
         def convolve(hidden: Tensor) -> Tensor:
@@ -190,7 +191,7 @@ class ImpalaResNet(Network):
         agent.resnet2 = nn.ModuleList(map(_residual_branch, widths))
         height, width = ((side + 7) // 8 for side in (images.height, images.width))
         agent.fc = nn.Linear(widths[-1] * height * width, 256)
-        agent._add_heads(256 + 1, lstm_size=256)
+        agent._add_heads(256 + 1, core_size=256)
 
     def features(self, agent: Any, step: Step) -> Features:
         def convolve(hidden: Tensor) -> Tensor:
@@ -265,9 +266,9 @@ def _relu_layers(sizes: Sequence[int], layer_norm: bool) -> nn.Sequential:
     return layers
 
 
-def _check_separate_value(separate_value: bool | None, use_lstm: bool) -> None:
-    if separate_value and use_lstm:
-        raise UsageError("--use_lstm has one LSTM for both heads. Drop separate_value.")
+def _check_separate_value(separate_value: bool | None, has_core: bool) -> None:
+    if separate_value and has_core:
+        raise UsageError("Both heads share one --core. Drop separate_value.")
 
 
 def _dense_with_reward(layer: nn.Linear, maps: Tensor, step: Step) -> Tensor:

@@ -17,6 +17,7 @@ from torchbeast.agents.distributions import (
     Joint,
     Normal,
     Policy,
+    SquashedNormal,
     multi_categorical,
 )
 from torchbeast.envs.spaces import MASK_KEY, Leaf, choices_of, flatten_actions
@@ -24,6 +25,7 @@ from torchbeast.errors import UsageError
 
 # From 1, a third of all actions are clipped, and HalfCheetah settles on a far slower gait.
 _FIRST_DEVIATION = 0.3
+_LOG_STD_RANGE = -10.0, 2.0
 
 
 def action_mask_of(step: Step) -> Nest:
@@ -37,15 +39,23 @@ class PolicyHead(nn.Linear):
     """Categoricals for choices, Bernoullis for a MultiBinary, and Gaussians for a Box.
 
     A Gaussian's deviation is a parameter. It starts at 0.3 of a bounded Box's radius, or at 0.3.
+
+    If `squashed`, as SAC needs, a Gaussian goes through tanh onto its Box, and its deviation comes
+    from the features. If all actions are Boxes, the policy then has `rsample_with_log_prob()`.
+    `centre` and `radius`, both [N], are those of all the Boxes' values, flattened in a row.
     """
 
     centre: Tensor
     radius: Tensor
 
-    def __init__(self, num_features: int, action_space: Space[Any]) -> None:
+    def __init__(self, num_features: int, action_space: Space[Any], squashed: bool = False) -> None:
         leaves, structure = flatten_actions(action_space)
         counts = [_counts_of(leaf) for leaf in leaves]
         widths = [sum(n) or math.prod(leaf.shape) for leaf, n in zip(leaves, counts, strict=True)]
+        for at, leaf in enumerate(leaves):
+            if squashed and isinstance(leaf.space, spaces.Box):
+                _check_bounded(leaf)
+                widths[at] *= 2
         super().__init__(num_features, sum(widths))
         self._leaves, self._structure, self._counts, self._widths = (
             leaves,
@@ -62,7 +72,8 @@ class PolicyHead(nn.Linear):
             centre, radius = torch.from_numpy(np.concatenate(list(map(_extent_of, boxes)), 1))
             self.register_buffer("centre", centre, persistent=False)
             self.register_buffer("radius", radius, persistent=False)
-            self.log_std = nn.Parameter(torch.full_like(centre, math.log(_FIRST_DEVIATION)))
+            if not squashed:
+                self.log_std = nn.Parameter(torch.full_like(centre, math.log(_FIRST_DEVIATION)))
             start_even(self)
 
     def forward(self, features: Tensor, mask: Nest = None) -> Policy:  # type: ignore[override]
@@ -86,13 +97,15 @@ class PolicyHead(nn.Linear):
             elif isinstance(leaf.space, spaces.MultiBinary):
                 parts.append(Bernoulli(logits=values, validate_args=False))
             else:
-                parts.append(self._normal(values, slice(start, start + values.shape[-1])))
-                start += values.shape[-1]
+                parts.append(self._normal(values, slice(start, start + math.prod(leaf.shape))))
+                start += math.prod(leaf.shape)
         return Joint(parts, [leaf.shape for leaf in self._leaves], self._structure)
 
-    def _normal(self, values: Tensor, own: slice) -> Normal:
-        assert self.log_std is not None
+    def _normal(self, values: Tensor, own: slice) -> Normal | SquashedNormal:
         radius = self.radius[own]
+        if self.log_std is None:
+            mean, log_std = values.chunk(2, -1)
+            return SquashedNormal(mean, log_std.clamp(*_LOG_STD_RANGE), self.centre[own], radius)
         mean = torch.addcmul(self.centre[own], radius, values)
         return Normal(mean, self.log_std[own] + radius.log())
 
@@ -134,12 +147,25 @@ def _counts_of(leaf: Leaf) -> list[int]:
     return choices_of(leaf.space)[1].ravel().tolist() if leaf.is_choice else []
 
 
+def _check_bounded(leaf: Leaf) -> None:
+    assert isinstance(leaf.space, spaces.Box)
+    if not _has_bounds(leaf.space).all():
+        raise UsageError(
+            f"A squashed policy needs bounds, but the env's {leaf.name} is {leaf.space}. Give that "
+            "Box a finite low and high."
+        )
+
+
+def _has_bounds(box: spaces.Box) -> Any:
+    # "Unbounded" may be written as the largest float32 or int32.
+    limit = 1e30 if np.dtype(box.dtype).kind == "f" else 2**31 - 1
+    return ((box.low.astype(np.float64) > -limit) & (box.high.astype(np.float64) < limit)).ravel()
+
+
 def _extent_of(box: spaces.Box) -> Any:
     """[2, N]: the centre and half the range, or, where there is no real bound, about 0 and 1."""
     low, high = (bound.ravel().astype(np.float64) for bound in (box.low, box.high))
-    # "Unbounded" may be written as the largest float32 or int32.
-    limit = 1e30 if np.dtype(box.dtype).kind == "f" else 2**31 - 1
-    is_bounded = (low > -limit) & (high < limit) & (low < high)
+    is_bounded = _has_bounds(box) & (low < high)
     centre = np.clip(0, low, high)
     low, high = np.where(is_bounded, low, centre - 1), np.where(is_bounded, high, centre + 1)
     return np.stack([(low + high) / 2, (high - low) / 2]).astype(np.float32)

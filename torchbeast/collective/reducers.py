@@ -27,6 +27,16 @@ class Tally(Protocol):
         """Takes the sums, which are the same on all ranks."""
 
 
+class NoTally:
+    """For a reducer whose ranks settle their tally through another."""
+
+    def local(self) -> list[int]:
+        return []
+
+    def settle(self, totals: list[int]) -> None:
+        pass
+
+
 class Reducer:
     """For a process that is alone. In a subclass, all ranks must make the same calls."""
 
@@ -64,6 +74,14 @@ class Reducer:
     def skip_step(self) -> None:
         """Syncs if a step would have."""
         self.sync()
+
+    def are_all_present(self) -> bool:
+        """Opens an update whose steps use other reducers. False if a rank would not join them."""
+        self.sync()
+        return True
+
+    def after_update(self) -> None:
+        """Closes such an update."""
 
     def gather(self, nest: Any) -> Any:
         """`nest`, with each tensor that is divided among the ranks made whole."""
@@ -115,6 +133,10 @@ class SummedGradients(Reducer):
             parameter.grad = None
         self._begin()
         self._finish(has_loss=False)
+
+    def are_all_present(self) -> bool:
+        self._begin()
+        return self._finish(has_loss=True)
 
     def _begin(self) -> None:
         if self._trains != [parameter.requires_grad for parameter in self.parameters]:
@@ -173,7 +195,20 @@ class SummedGradients(Reducer):
         self._copied = end
 
 
-class AveragedWeights(Reducer):
+class LocalGradients(Reducer):
+    """Each rank steps alone, on a gradient of the size that the sum would have."""
+
+    def __init__(self, parameters: list[Tensor], tally: Tally, num_ranks: int) -> None:
+        super().__init__(parameters, tally)
+        self._num_ranks = num_ranks
+
+    def forward(self, compute_loss: ComputeLoss) -> tuple[Tensor, tuple[Tensor, Any]]:
+        loss, result = super().forward(compute_loss)
+        # The clipping and the optimiser were set for that size.
+        return loss * self._num_ranks if self._num_ranks > 1 else loss, result
+
+
+class AveragedWeights(LocalGradients):
     """Local SGD: each rank steps alone, and every so often the ranks average their weights.
 
     The optimiser's state stays each rank's own, as does the choice to skip a step.
@@ -191,18 +226,19 @@ class AveragedWeights(Reducer):
         period: int,
     ) -> None:
         """`weights` are all that is averaged, and must be equal on all ranks."""
-        super().__init__(parameters, tally)
-        self._weights, self._num_ranks, self._period = weights, num_ranks, period
+        super().__init__(parameters, tally, num_ranks)
+        self._weights, self._period = weights, period
         self._steps_since_sync = 0
         self._last_average = [weight.detach().clone() for weight in weights]
         self._buckets = make_buckets(weights, len(tally.local()))
 
-    def forward(self, compute_loss: ComputeLoss) -> tuple[Tensor, tuple[Tensor, Any]]:
-        loss, result = super().forward(compute_loss)
-        # The size of the sum, for which the clipping and the optimiser were set.
-        return loss * self._num_ranks, result
-
     def after_step(self) -> None:
+        self.skip_step()
+
+    def are_all_present(self) -> bool:
+        return True  # Its steps need no other rank.
+
+    def after_update(self) -> None:
         self.skip_step()
 
     def skip_step(self) -> None:

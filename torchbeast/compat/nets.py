@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torchbeast.agents.actor_critic import ActorCritic
 from torchbeast.agents.data import Step
 from torchbeast.agents.distributions import Categorical
-from torchbeast.agents.recurrence import unroll
 from torchbeast.settings.config import Config
 
 
@@ -37,8 +36,7 @@ class _OldSignatures(ActorCritic):
         if self.core is None:
             state = ()
         else:
-            zeros = super().initial_state(1)
-            hidden, state = unroll(self._lstm_row, hidden, first, _transposed(state), zeros)
+            hidden, state = self.core(hidden, first, _transposed(state))
             state = _transposed(state)
         logits: Any = self.policy(hidden)
         action = Categorical(logits).sample() if self.training else logits.argmax(-1)

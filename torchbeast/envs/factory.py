@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import pickle
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -165,18 +165,19 @@ class EnvFactory:
             "seed": seed,
             "num_envs": num_envs if self.use_vector_env else 1,
         }
-        try:
+        with self._naming_what_is_missing():
             target = self._resolve()
             if isinstance(target, EnvSpec):
                 env = self._make_from_spec(target, offers)
             else:
                 env = target(**self._arguments(target, offers))
-        except ModuleNotFoundError as error:
-            raise missing_package(error, f"--env {self.name}") from None
-        except gymnasium.error.DependencyNotInstalled as error:
-            raise UsageError(f"--env {self.name}: {' '.join(str(error).split())}") from None
         if game := as_game(env):
             return game
+        if not isinstance(env, VectorEnv) and attribute_of(env, "is_vector_env"):
+            raise UsageError(
+                f"--env {self.name} is a batch of envs, but no gymnasium.vector.VectorEnv. If it "
+                "steps torch tensors, give polybeast --vector_env tensor."
+            )
         if has_old_api(env):
             return FromOldApi(env, seed)
         if not isinstance(env, gymnasium.Env | VectorEnv):
@@ -185,6 +186,25 @@ class EnvFactory:
                 "It must return a gymnasium.Env, a gymnasium.vector.VectorEnv or a PettingZoo env."
             )
         return env
+
+    def make_batch(self, **offers: Any) -> Any:
+        """For --vector_env tensor: whatever it returns, given those of `offers` that it names."""
+        with self._naming_what_is_missing():
+            target, defaults = self._resolve(), None
+            if isinstance(spec := target, EnvSpec):
+                target = _creator_of(spec.vector_entry_point or spec.entry_point)
+                defaults = {name: it for name, it in spec.kwargs.items() if name not in offers}
+            assert callable(target)
+            return target(**self._arguments(target, offers, defaults))
+
+    @contextlib.contextmanager
+    def _naming_what_is_missing(self) -> Iterator[None]:
+        try:
+            yield
+        except ModuleNotFoundError as error:
+            raise missing_package(error, f"--env {self.name}") from None
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise UsageError(f"--env {self.name}: {' '.join(str(error).split())}") from None
 
     def _resolve(self) -> Callable[..., Any] | EnvSpec:
         if self.registry:
@@ -252,6 +272,11 @@ class PackedFactory(NamedTuple):
 
 class _IsVectorEnv(Exception):
     """Carries one past `gymnasium.make`, which would refuse it."""
+
+
+def attribute_of(env: Any, name: str) -> Any:
+    """None if it has none. Gymnasium's wrappers do not pass attributes on."""
+    return getattr(env, name, getattr(getattr(env, "unwrapped", None), name, None))
 
 
 def _creator_of(entry_point: Any) -> Callable[..., Any]:

@@ -90,7 +90,9 @@ class Members:
         self, observations: ObservationFormat, actions: ActionFormat, options: Options
     ) -> list[tuple[Stepper, slice]]:
         self._formats = observations, actions, options
-        singles = [env for env in self._envs.values() if isinstance(env, Env)]
+        # EnvPool's are both an Env and a VectorEnv.
+        envs = self._envs.values()
+        singles = [it for it in envs if isinstance(it, Env) and not isinstance(it, VectorEnv)]
         if len(singles) == len(self.env_indices):
             all_of_them = SingleEnvs(singles, self.env_indices, *self._formats)
             self._steppers: list[tuple[Stepper, slice]] = [(all_of_them, slice(0, len(singles)))]
@@ -163,7 +165,7 @@ class Members:
     def _own_stepper(self, first: int) -> tuple[Stepper, slice]:
         env, part = self._envs[first], self._part_at(first)
         if isinstance(env, VectorEnv):
-            return NativeVectorEnv(env, self.env_indices[part], *self._formats), part
+            return NativeVectorEnv(env, self.env_indices[part], *self._formats, self.notes), part
         assert isinstance(env, Env)
         return SingleEnvs([env], self.env_indices[part], *self._formats), part
 

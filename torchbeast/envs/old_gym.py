@@ -36,13 +36,13 @@ class FromOldApi(gymnasium.Env[Any, Any]):
         actions, observations = (
             getattr(env, f"{x}_space", None) for x in ("action", "observation")
         )
-        self.action_space = ANY_ACTION if actions is None else _convert(actions)
+        self.action_space = ANY_ACTION if actions is None else convert_space(actions)
         self._is_pair = isinstance(getattr(observations, "spaces", None), tuple | list)
         if observations is None:
             self._unused_reset = self.reset(seed=seed)
             self.observation_space = space_like(self._unused_reset[0])
         else:
-            self.observation_space = _convert(observations)
+            self.observation_space = convert_space(observations)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         if result := self._unused_reset:
@@ -104,13 +104,14 @@ def space_like(nest: Any) -> AnySpace:
     return spaces.Box(low, high, shape, dtype.type)
 
 
-def _convert(space: Any) -> Any:
-    """Gym's spaces have the names and fields of Gymnasium's."""
+def convert_space(space: Any) -> Any:
+    """Those of Gym, and of mjlab, have the names and fields of Gymnasium's."""
     if isinstance(space, spaces.Space):
         return space
     match type(space).__name__:
         case "Box":
-            return spaces.Box(space.low, space.high, dtype=space.dtype)
+            bounds = (np.full(space.shape, it, space.dtype) for it in (space.low, space.high))
+            return spaces.Box(next(bounds), next(bounds), dtype=space.dtype)
         case "Discrete":
             return spaces.Discrete(space.n, start=getattr(space, "start", 0))
         case "MultiDiscrete":
@@ -118,9 +119,9 @@ def _convert(space: Any) -> Any:
         case "MultiBinary":
             return spaces.MultiBinary(space.n)
         case "Tuple":
-            return spaces.Tuple(map(_convert, space.spaces))
+            return spaces.Tuple(map(convert_space, space.spaces))
         case "Dict":
-            return spaces.Dict([(key, _convert(part)) for key, part in space.spaces.items()])
+            return spaces.Dict([(key, convert_space(part)) for key, part in space.spaces.items()])
     return space
 
 

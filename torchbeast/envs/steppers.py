@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import gymnasium
 import numpy as np
+import optree
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
@@ -25,6 +26,7 @@ from torchbeast.envs.values import (
 from torchbeast.errors import EnvError, UsageError
 
 MAX_OPTIONS_BYTES = 2**18
+_USE_FLAG = "To step it in the learner, on its device, give polybeast --vector_env tensor."
 
 
 class Block(NamedTuple):
@@ -237,8 +239,10 @@ class NativeVectorEnv:
         observations: ObservationFormat,
         actions: ActionFormat,
         options: Options,
+        notes: dict[str, None],
     ) -> None:
-        self._env = env
+        """It adds to `notes` what the user should hear."""
+        self._env, self._notes = env, notes
         self._env_indices = env_indices
         self._observations = observations
         self._actions = actions
@@ -264,8 +268,11 @@ class NativeVectorEnv:
         seed: Any = list(seeds) if takes_list else seeds[0]
         try:
             observations, info = self._env.reset(seed=seed, **self._options.arguments())
+            self._note_tensors(observations)
             self._observations.write_batch(observations, arrays)
             return [info_of_one(info, position, keys) for position in range(len(seeds))]
+        except UsageError:
+            raise
         except ENV_EXCEPTIONS as error:
             raise env_raised(error, self._env_indices, "reset") from error
 
@@ -296,6 +303,14 @@ class NativeVectorEnv:
         self._owes_reset = self._own_mode is not AutoresetMode.DISABLED and not isinstance(
             self._env.unwrapped, SyncVectorEnv
         )
+
+    def _note_tensors(self, observations: Any) -> None:
+        leaves = optree.tree_leaves(observations)
+        if tensors := [it for it in leaves if type(it).__module__.partition(".")[0] == "torch"]:
+            if not all(tensor.is_cpu for tensor in tensors):
+                raise UsageError(f"The env returns torch tensors that are on a device. {_USE_FLAG}")
+            words = "The env returns torch tensors, which go through NumPy and a server."
+            self._notes[f"{words} {_USE_FLAG}"] = None
 
     def _reset_all(self, block: Block, infos: InfoFormat) -> None:
         self._owes_reset = False

@@ -43,12 +43,12 @@ class ObservationFormat:
     def write(self, observation: Any, arrays: Sequence[Array], position: int) -> None:
         """Writes one env's observation at `position` of `arrays`, [N, ...] for each leaf."""
         for leaf, path, array in zip(self.leaves, self._paths, arrays, strict=True):
-            array[position] = _fitted(leaf, _part_of(observation, path, leaf), leaf.shape)
+            array[position] = _fitted(leaf, part_of(observation, path, leaf), leaf.shape)
 
     def write_batch(self, observations: Any, arrays: Sequence[Array]) -> None:
         """Writes a vector env's observations into `arrays`, [N, ...] for each leaf."""
         for leaf, path, array in zip(self.leaves, self._paths, arrays, strict=True):
-            array[...] = _fitted(leaf, _part_of(observations, path, leaf), array.shape)
+            array[...] = _fitted(leaf, part_of(observations, path, leaf), array.shape)
 
     def read(self, arrays: Sequence[Array], position: int) -> Any:
         """A copy of one env's observation."""
@@ -93,7 +93,7 @@ def _bounds_of(leaf: Leaf) -> tuple[Array, Array]:
     return start, start + counts
 
 
-def _part_of(nest: Any, path: Sequence[str | int], leaf: Leaf) -> Any:
+def part_of(nest: Any, path: Sequence[str | int], leaf: Leaf) -> Any:
     try:
         for key in path:
             # On the wire every key is text.

@@ -10,12 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbeast._core import RolloutSummary
 from torchbeast.acting.actor import TurnTakingActor
 from torchbeast.acting.devices import Devices
 from torchbeast.acting.policy import PolicySpec
+from torchbeast.acting.source import RolloutSource
+from torchbeast.acting.tensor_actor import TensorActor
+from torchbeast.acting.tensor_envs import TensorEnvs
 from torchbeast.agents.agent import Agent
-from torchbeast.agents.data import Rollout
+from torchbeast.agents.data import Rollout, Summary
 from torchbeast.envs.factory import EnvFactory, Tasks
 from torchbeast.errors import EnvError, UsageError
 from torchbeast.fleet.events import Events, last_line
@@ -68,15 +70,18 @@ def play(
             raise UsageError("This env has players, and the run's env had none.")
         return [PolicySpec(make_agent(env), env)]
 
+    is_tensor = evaluation.config.vector_env == "tensor"
     max_steps = evaluation.config.eval_max_episode_steps
     counter = _EpisodeCounter(evaluation.env_ids, evaluation.episodes_each, max_steps)
     # Not every env can be reset in mid-episode. When only those that were cut remain, all restart.
     for start in range(evaluation.episodes_each if evaluation.env_ids else 0):
-        with acting_on(evaluation, start, make_specs, hear) as started:
+        with (_acting_on_tensors if is_tensor else acting_on)(
+            evaluation, start, make_specs, hear
+        ) as started:
             if not started:
                 return None
             started[0].publish([0])
-            if not _fill(counter, *started, hear):
+            if not _fill(counter, started[0], started[1], hear):
                 return None
         if counter.is_full:
             break
@@ -112,7 +117,23 @@ def acting_on(
         yield actor, fleet
 
 
-def _fill(counter: "_EpisodeCounter", actor: TurnTakingActor, fleet: Fleet, hear: Hear) -> bool:
+@contextlib.contextmanager
+def _acting_on_tensors(
+    evaluation: Evaluation,
+    start: int,
+    make_specs: Callable[[EnvSpaces], Sequence[PolicySpec]],
+    hear: Hear,
+) -> Iterator[tuple[TensorActor, TensorEnvs]]:
+    config, factory, tasks, env_ids, _, cores, device, _ = evaluation
+    share = Share(env_ids, len(env_ids), len(env_ids), cores, tasks)
+    envs = TensorEnvs(config, share, factory, FIRST_SEED_KEY + start, device)
+    with contextlib.closing(envs):
+        yield TensorActor(make_specs(envs.env_spaces()), envs, len(env_ids), 1, device), envs
+
+
+def _fill(
+    counter: "_EpisodeCounter", actor: RolloutSource, fleet: Fleet | TensorEnvs, hear: Hear
+) -> bool:
     counter.begin()
     while counter.is_playing:
         if not (waiting := actor.wait([0], lambda: hear(fleet.event_log.take()))):
@@ -143,7 +164,7 @@ class _EpisodeCounter:
         # The return and length of each env that owes an episode and is in one that can count.
         self._so_far = {env: (0.0, 0) for env, left in self._left.items() if left}
 
-    def add(self, rollout: Rollout, summary: RolloutSummary) -> None:
+    def add(self, rollout: Rollout, summary: Summary) -> None:
         ended = dict(zip(summary.episode_columns, summary.episode_returns, strict=True))
         columns = rollout.env_id, rollout.steps.first[0], rollout.valid[0], rollout.steps.reward[1]
         for column, (env, is_first, is_valid, reward) in enumerate(

@@ -60,7 +60,7 @@ def play_games(
         if not started:
             return None
         actor, fleet = started
-        specs, num_players = [it.spec for it in actor.policies], len(fleet.env_spaces().players)
+        specs, num_players = actor.specs, len(fleet.env_spaces().players)
         sides = [list(range(num_players))]
         if theirs:
             sides = sides_against_opponent([spec.players for spec in own])

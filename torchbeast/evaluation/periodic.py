@@ -7,9 +7,10 @@ from typing import Any, Literal
 
 import torch
 
-from torchbeast.acting.actor import Actor
 from torchbeast.acting.policy import PolicySpec
 from torchbeast.acting.probes import set_greedy
+from torchbeast.acting.source import RolloutSource
+from torchbeast.acting.tensor_envs import TensorEnvs
 from torchbeast.collective.group import Group, gather_json
 from torchbeast.collective.meeting import share_of
 from torchbeast.envs.factory import EnvFactory, Tasks
@@ -34,9 +35,9 @@ class Evaluator:
         self,
         config: Config,
         factory: EnvFactory,
-        actor: Actor,
+        actor: RolloutSource,
         learners: Group,
-        fleet: Fleet,
+        fleet: Fleet | TensorEnvs,
         cores: int,
         device: torch.device,
         opponent: Entrant | None,
@@ -100,19 +101,20 @@ class Evaluator:
 
         evaluation, config = self._evaluation, self._evaluation.config
         specs = [
-            PolicySpec(self._actor.copy_agent(at), *policy.spec[1:3], learns=False)
-            for at, policy in enumerate(self._actor.policies)
-            if policy.spec.learns
+            PolicySpec(self._actor.copy_agent(at), spec.spaces, spec.players, learns=False)
+            for at, spec in enumerate(self._actor.specs)
+            if spec.learns
         ]
         for spec in specs * config.eval_greedy:
             set_greedy(spec.agent)
         # The envs of a server that is down would never play.
-        if evaluation.config.env_servers and (live := self._fleet.live_servers()):
+        fleet = self._fleet if isinstance(self._fleet, Fleet) else None
+        if fleet and config.env_servers and (live := fleet.live_servers()):
             evaluation = evaluation._replace(
                 config=evaluation.config.model_copy(update={"env_servers": tuple(live)})
             )
         # Otherwise acting is drawing from the same stream meanwhile, and must not be set back.
-        with forked_rng(evaluation.device, evaluation.config.deterministic):
+        with forked_rng(evaluation.device, config.deterministic or not fleet):
             if not self._players:
                 return play(evaluation, lambda _: specs[0].agent, hear)
             return play_games(evaluation, lambda _: specs, self._opponent, hear, self._count)

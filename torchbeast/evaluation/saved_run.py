@@ -27,8 +27,8 @@ from torchbeast.protocol.addresses import list_servers
 from torchbeast.runs import trust
 from torchbeast.runs.checkpoints import load_checkpoint, restore_weights
 from torchbeast.runs.directory import find_checkpoint
-from torchbeast.runs.policies import teams_in
 from torchbeast.runs.saved_agents import check_importable
+from torchbeast.runs.saved_policies import teams_in
 from torchbeast.settings import presets
 from torchbeast.settings.commands import EvalCommand
 from torchbeast.settings.config import Config
@@ -131,6 +131,8 @@ def settings_for(
         kept["critic_keys"] = ()  # No server need send the state.
     kept["env_options"] = flags.get("eval_env_options", {})
     config = Config(**presets.layer(kept, given | {"seed": command.seed}))
+    if is_drawn and config.vector_env == "tensor":
+        raise UsageError("A tensor env cannot be drawn here. Play it with torchbeast.load.")
     if is_drawn:
         # What a remote server draws would not be seen here.
         alone = {"env_servers": (), "num_servers": 1, "eval_num_actors": 1, "vector_env": "off"}

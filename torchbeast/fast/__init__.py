@@ -16,13 +16,14 @@ import torch
 from torchbeast.acting.devices import Devices
 from torchbeast.acting.inference import Inference
 from torchbeast.acting.layout import made_up_step
-from torchbeast.agents.agent import Agent, overrides
+from torchbeast.agents.agent import Agent, has_own_update, overrides
 from torchbeast.agents.precision import wrapped
 from torchbeast.fast.acting import KernelInference
 from torchbeast.fast.cuda_graphs import GraphedInference, GraphedUpdater
 from torchbeast.fast.layers import on_kernels
 from torchbeast.fast.learning import KernelUpdater
 from torchbeast.fast.recording import change_to
+from torchbeast.fast.replay import describe
 from torchbeast.fleet.handshake import EnvSpaces
 from torchbeast.learning.update import Updater
 from torchbeast.settings.config import Config
@@ -76,6 +77,10 @@ def accelerate(
             return GraphedInference(*arguments, env_spaces=env_spaces)
 
         def make_updater(*arguments: Any) -> Updater:
+            if has_own_update(agent):
+                updater = Updater(*arguments)
+                updater.path = describe(kernels, "it has its own update")
+                return updater
             if devices.learning.type == "cpu":
                 return KernelUpdater(*arguments, step=step, kernels=kernels, no_replay=no_weights)
             # `static` promises nothing of these.
@@ -85,9 +90,9 @@ def accelerate(
             reason = _first(no_graphs, is_auto and is_users and "your code runs in each update")
             if reason or devices.learning.type != "cuda":
                 return _with_reason(Updater(*arguments), reason)
-            updater = GraphedUpdater(*arguments, devices=devices)
-            undo.callback(updater.forget_graphs)
-            return updater
+            graphed = GraphedUpdater(*arguments, devices=devices)
+            undo.callback(graphed.forget_graphs)
+            return graphed
 
         yield make_inference, make_updater
 

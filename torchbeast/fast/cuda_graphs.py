@@ -124,6 +124,7 @@ class GraphedUpdater(Updater):
 
     def __init__(self, *arguments: Any, devices: Devices) -> None:
         super().__init__(*arguments)
+        self.optimizer = self.optimizers[""].optimizer
         # No step may wait for the GPU, and one of several learners reads what they summed.
         is_alone = type(self.reducer) is Reducer
         self._has_graphs = is_alone and can_skip_on_device(self.optimizer)

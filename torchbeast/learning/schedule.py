@@ -24,7 +24,7 @@ class LearningRates:
         self._optimizer = optimizer
         groups = optimizer.param_groups
         self._firsts = [float(group["lr"]) for group in groups]
-        self._ratios = [first / self._firsts[0] if self._firsts[0] else 1 for first in self._firsts]
+        self._made_with = list(self._firsts)
         # What we last wrote, or None for a user's rate. torch's schedulers set initial_lr.
         self._written = [None if "initial_lr" in it else float(it["lr"]) for it in groups]
         for group, first in zip(groups, self._firsts, strict=True):
@@ -42,9 +42,10 @@ class LearningRates:
             else:
                 self._write(at, self._firsts[at] * factor)
 
-    def restart_from(self, rate: float) -> None:
-        """The first group gets `rate`, and the others keep their ratios to it."""
-        self._firsts = [rate * ratio for ratio in self._ratios]
+    def restart_from(self, rate: float, lead: "LearningRates") -> None:
+        """The first group of `lead` gets `rate`, and each of ours keeps its ratio to that one."""
+        unit = lead._made_with[0]
+        self._firsts = [rate * (own / unit if unit else 1) for own in self._made_with]
         for at, first in enumerate(self._firsts):
             self._write(at, first)
 

@@ -20,7 +20,11 @@ class Readings(NamedTuple):
 
 
 def optimize(
-    compute_loss: ComputeLoss, optimizer: torch.optim.Optimizer, reducer: Reducer, max_norm: float
+    compute_loss: ComputeLoss,
+    optimizer: torch.optim.Optimizer,
+    reducer: Reducer,
+    max_norm: float,
+    has_others: bool = False,
 ) -> Readings:
     """Takes one step on the sum of all learners' losses, unless its gradient is not finite.
 
@@ -29,11 +33,15 @@ def optimize(
         optimizer: holds the parameters that are synced, clipped and stepped.
         reducer: is how the learners sum their gradients. For one learner it sends nothing.
         max_norm: the largest global norm of the summed gradient.
+        has_others: whether the agent has other optimisers, whose parameters then get no gradient.
     """
     objective, (loss, metrics) = reducer.forward(compute_loss)
     optimizer.zero_grad()
     with reducer.during_backward():
-        objective.backward()
+        if not has_others:
+            objective.backward()
+        elif own := [parameter for parameter in reducer.parameters if parameter.requires_grad]:
+            objective.backward(inputs=own)
     summed = reducer.allreduce()
 
     norm: Tensor | float = 0.0

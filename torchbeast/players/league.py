@@ -14,7 +14,6 @@ import optree
 import torch
 
 from torchbeast.acting.actor import Actor, first_lineup
-from torchbeast.acting.inference import Inference
 from torchbeast.acting.policy import PolicySpec
 from torchbeast.collective.group import Group
 from torchbeast.errors import UsageError
@@ -79,7 +78,7 @@ class League:
         for _ in range(_SLOTS * config.self_play):
             self._slots[len(self.specs)] = None
             self.specs += (
-                it._replace(agent=copy.deepcopy(it.agent), learns=False, make_inference=Inference)
+                PolicySpec(copy.deepcopy(it.agent), it.spaces, it.players, learns=False)
                 for it in specs
             )
         self._current: _Opponent | None = None

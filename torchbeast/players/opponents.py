@@ -24,8 +24,8 @@ from torchbeast.fleet.handshake import EnvSpaces
 from torchbeast.runs import trust
 from torchbeast.runs.checkpoints import load_checkpoint
 from torchbeast.runs.directory import find_checkpoint
-from torchbeast.runs.policies import saved_policies, teams_in
 from torchbeast.runs.saved_agents import env_spaces_of, restore_agent, settings_of_agent
+from torchbeast.runs.saved_policies import saved_policies, teams_in
 from torchbeast.settings.config import Config
 from torchbeast.settings.policies import agents_by_policy, assign_players, listed
 

@@ -27,7 +27,7 @@ from torchbeast.runs.formats import check_format_version, with_later_settings
 from torchbeast.settings.config import Config
 from torchbeast.settings.saved_values import comparable
 
-# Version 2 is that of an env with players. It holds `policies` in place of one agent.
+# Version 2 holds `policies` in place of one agent, or named `optimizers` in place of one.
 FORMAT_VERSION = 2
 
 # It measures the rewards of the other task.
@@ -38,7 +38,7 @@ EARLIER = "earlier"
 
 
 def save_checkpoint(path: Path, contents: Mapping[str, Any]) -> None:
-    version = FORMAT_VERSION if "policies" in contents else 1
+    version = FORMAT_VERSION if contents.keys() & {"policies", "optimizers"} else 1
     with replace_atomically(path) as file:
         torch.save({"format_version": version, **_without_numpy_scalars(contents)}, file)
 

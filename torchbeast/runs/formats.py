@@ -21,7 +21,7 @@ _LASTING_FLAGS = (
 
 def with_later_settings(saved: Mapping[str, Any]) -> dict[str, Any]:
     """A run lacks the settings that came after it. For these, the default is not what it did."""
-    return {"channels": "legacy", **saved}
+    return {"channels": "legacy", "core": "lstm" if saved.get("use_lstm") else "none", **saved}
 
 
 def check_format_version(path: Path, contents: Any, newest: int) -> None:

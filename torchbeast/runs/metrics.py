@@ -6,7 +6,7 @@ import math
 import operator
 import statistics
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, SupportsFloat
 
@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchbeast._core import RolloutSummary
+from torchbeast.agents.data import Summary
 from torchbeast.envs.factory import Tasks
 from torchbeast.errors import EnvError, UsageError
 from torchbeast.fleet.events import Events
@@ -84,6 +84,7 @@ class Metrics:
         self.steps = self.unsettled_steps = self.rollouts = self.episodes = 0
         self.updates = self.skipped_updates = self.dropped_columns = 0
         self.env_faults = self.server_faults = self.lost_episodes = 0
+        self.by_optimizer = Counter[str]()  # The last two for each named optimiser, as columns.
         self.last_fault = ""
         self.recent_returns: deque[float] = deque(maxlen=100)
         self.seen_info_keys: set[str] = set()
@@ -97,9 +98,7 @@ class Metrics:
     def seconds_since_row(self) -> float:
         return time.monotonic() - self._reported_at
 
-    def add_rollout(
-        self, summary: RolloutSummary, env_id: Tensor, policy: int, version: int
-    ) -> None:
+    def add_rollout(self, summary: Summary, env_id: Tensor, policy: int, version: int) -> None:
         """`version` is that of the policy's weights now."""
         report = self._report
         report.steps += summary.valid_steps
@@ -139,6 +138,14 @@ class Metrics:
             raise UsageError(f"The log has its own column {min(taken)}. Name yours otherwise.")
         for name, value in values.items():
             self.add_sum(name, float(value), 1)
+
+    def count_step(self, is_applied: bool, suffix: str) -> None:
+        """A step that was taken or skipped. `suffix` has its optimiser's name, if any."""
+        self.updates += is_applied
+        self.skipped_updates += not is_applied
+        if suffix:
+            self.by_optimizer[f"updates{suffix}"] += is_applied
+            self.by_optimizer[f"skipped_updates{suffix}"] += not is_applied
 
     def add_info(self, info: Mapping[str, Tensor], keys: Sequence[str]) -> None:
         """`info` is a rollout's. Its row 0 was counted as the last row of an earlier one."""
@@ -182,6 +189,7 @@ class Metrics:
     def state_dict(self) -> dict[str, Any]:
         counters = {name: getattr(self, name) for name in _COUNTERS}
         return counters | {
+            "by_optimizer": dict(self.by_optimizer),
             "recent_returns": list(self.recent_returns),
             "recent_returns_by_task": self._by_task.state_dict(),
             "recent_returns_by_policy": self._by_policy.state_dict(),
@@ -191,6 +199,7 @@ class Metrics:
         # A 2019 checkpoint has only some of these.
         for name in _COUNTERS:
             setattr(self, name, saved.get(name, 0))
+        self.by_optimizer = Counter(saved.get("by_optimizer", {}))
         if has_same_task:
             self.recent_returns.extend(saved.get("recent_returns", ()))
             self._by_task.load_state_dict(saved.get("recent_returns_by_task", {}))
@@ -222,6 +231,7 @@ class Metrics:
             LEARNING_COLUMN: _ratio(total("learning_seconds"), total("timed_seconds")),
             INFERENCE_COLUMN: _ratio(total("inference_seconds"), total("timed_seconds")),
             **_merge_values(reports),
+            **self.by_optimizer,
         }
 
 

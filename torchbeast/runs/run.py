@@ -3,34 +3,29 @@
 import contextlib
 import functools
 import logging
-import math
-import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from torchbeast._core import RolloutSummary
-from torchbeast.agents.data import Rollout
+from torchbeast.agents.data import Rollout, Summary
 from torchbeast.collective.group import Group, gather_json
 from torchbeast.errors import Diverged, EnvError, SaveError, UsageError
 from torchbeast.fleet.events import MAX_MESSAGES, EventLog, Message
 from torchbeast.learning import diagnostics
-from torchbeast.learning.compute import Times, Trace, span
-from torchbeast.learning.losses import clip_and_scale
-from torchbeast.learning.update import Updater
+from torchbeast.learning.compute import Times, Trace
 from torchbeast.runs.decision import ROW_SECONDS, StopDecision
 from torchbeast.runs.loop_settings import LoopSettings
 from torchbeast.runs.metrics import LostEpisodes, Metrics, as_numbers
-from torchbeast.runs.policies import Policy, choose_next, state_of
+from torchbeast.runs.policies import Policies
 from torchbeast.runs.record import Ending, Record
+from torchbeast.runs.replays import Replays
 from torchbeast.runs.symptoms import Symptoms
 from torchbeast.settings.changes import has_same_task, resumed_options
 from torchbeast.settings.config import Config
 from torchbeast.settings.saved_values import to_saved
 
-MAX_SKIPS_IN_A_ROW = 100
 _EVAL_SCORE = "eval/mean_return"
 # A key of --info_keys may come only as an episode ends, and not with each.
 _EPISODES_WITHOUT_INFO = 200
@@ -55,7 +50,8 @@ class Run:
         self,
         path: Path,
         settings: LoopSettings,
-        policies: Sequence[Policy],
+        policies: Policies,
+        replays: Replays,
         metrics: Metrics,
         decision: StopDecision,
         learners: Group,
@@ -74,9 +70,7 @@ class Run:
         self.vector_size = 1
         self.trace: Trace | None = None
         self._evaluated_at = metrics.steps
-        # The policy of the last rollout or update, which is the same on all learners.
-        self.policies, self._policy, self._decision = policies, policies[0], decision
-        self._chosen = -1  # The place of the last rollout's policy.
+        self.policies, self._replays, self._decision = policies, replays, decision
         self._learners, self._record = learners, record
         self._event_log = event_log
         # Another rank's messages wait for the next row to reach rank 0.
@@ -93,21 +87,6 @@ class Run:
     @property
     def config(self) -> Config:
         return self.settings.current
-
-    @property
-    def _updater(self) -> Updater:
-        return self._policy.updater
-
-    @property
-    def versions(self) -> list[int]:
-        """Of each policy's weights."""
-        return [policy.rollouts for policy in self.policies]
-
-    @property
-    def min_versions(self) -> list[int]:
-        """The oldest whose steps --max_policy_lag lets each policy learn from."""
-        max_lag = self.config.max_policy_lag
-        return [0 if max_lag is None else version - max_lag for version in self.versions]
 
     @property
     def step(self) -> int:
@@ -154,21 +133,14 @@ class Run:
         """One of several must go on to the next sync, where the others hear of its signal."""
         return self._learners.size == 1 and self._decision.wants_to_stop
 
-    def choose_policy(self, waiting: Sequence[int]) -> int:
-        """Whose rollout is next, given each one's finished columns. All learners call it."""
-        is_whole = [n >= it.batch_size for n, it in zip(waiting, self.policies, strict=True)]
-        self._chosen = choose_next(is_whole, self._chosen, self._learners)
-        self._policy = self.policies[self._chosen]
-        return self._chosen
-
-    def take_in(self, rollout: Rollout, summary: RolloutSummary | None, times: Times) -> Rollout:
+    def take_in(self, rollout: Rollout, summary: Summary | None, times: Times) -> Rollout:
         """Counts the chosen policy's rollout, which is blank if it has no `summary`. Returns it."""
-        policy, metrics = self._policy, self.metrics
+        policy, chosen, metrics = self.policies.current, self.policies.chosen, self.metrics
         metrics.add_times(times)
         if summary:
-            metrics.add_rollout(summary, rollout.env_id, self._chosen, policy.rollouts)
+            metrics.add_rollout(summary, rollout.env_id, chosen, policy.rollouts)
             metrics.add_info(rollout.steps.info, self.config.info_keys)
-            self._symptoms.add_rollout(rollout, policy is self.policies[0])
+            self._symptoms.add_rollout(rollout, chosen == 0)
             policy.last_rollout = rollout
         metrics.rollouts, policy.rollouts = metrics.rollouts + 1, policy.rollouts + 1
         if self.league:
@@ -176,49 +148,17 @@ class Run:
         self._owes_sync = True
         if self.trace:
             self.trace.note_rollout()
-        self.observe(rollout, is_blank=summary is None)
+        self.policies.observe(rollout, is_blank=summary is None)
         return rollout._replace(policy=policy.name) if len(self.policies) > 1 else rollout
-
-    def observe(self, rollout: Rollout, is_blank: bool = False) -> None:
-        """Shows the running statistics, and then the agent, a fresh rollout."""
-        agent = self._updater.agent
-        if agent.normalizers is not None and not is_blank:
-            agent.normalizers.add(rollout, clip_and_scale(rollout.steps.reward[1:], self.config))
-        self._share_statistics()
-        agent.observe(rollout)
-
-    def _share_statistics(self) -> None:
-        """Once after each sync, so that --sync_every makes these collectives as rare."""
-        if not self._decision.are_statistics_due:
-            return
-        self._decision.are_statistics_due = False
-        if size := self._updater.advantage_size:
-            size.share(self._learners)
-        if (normalizers := self._updater.agent.normalizers) is not None:
-            normalizers.share()
 
     def update(self, rollout: Rollout) -> dict[str, float]:
         self.settings.follow_agent()
-        if len(self.policies) > 1:
-            self._policy, rollout = self._policy_of(rollout), rollout._replace(policy=None)
-        with span("learning"):
-            results = self._updater.update(rollout)
+        steps = self.policies.update(rollout)
         self._owes_sync = False
         unlogged = self._logged_by_user
         if len(self.policies) > 1 and not rollout.valid.any():
             unlogged = unlogged | {*diagnostics.COLUMNS}  # They would be means of no step.
-        steps = [self._count_step(*result, unlogged) for result in results]
-        if len(steps) == 1:
-            return steps[0]
-        names = dict.fromkeys(name for values in steps for name in values)
-        return {name: statistics.mean(s[name] for s in steps if name in s) for name in names}
-
-    def _policy_of(self, rollout: Rollout) -> Policy:
-        for policy in self.policies:
-            if policy.name == rollout.policy:
-                return policy
-        names = ", ".join(policy.name for policy in self.policies)
-        raise UsageError(f"rollout.policy is {rollout.policy!r}. Set it to one of {names}.")
+        return self.policies.count(steps, unlogged)
 
     def log(self, values: Mapping[str, Any]) -> None:
         """A user's column takes the place of a diagnostic of the same name."""
@@ -235,31 +175,16 @@ class Run:
         """All learners call it, unless the reducer is replicated."""
         if self.config.disable_checkpoint:
             raise UsageError("This run has disable_checkpoint, so it cannot save.")
-        if self._learners.size == 1 or not self._updater.reducer.is_replicated:
-            self._updater.reducer.sync()
+        if self._learners.size == 1 or not self.policies.reducer.is_replicated:
+            self.policies.reducer.sync()
             if self._decision.is_anyone_leaving:
                 return  # All will save as they leave.
             self._write_row(self._learners)
         self._save()
 
-    def _count_step(
-        self, values: dict[str, float], is_applied: bool, unlogged: set[str]
-    ) -> dict[str, float]:
-        logged = {name: x for name, x in values.items() if name not in unlogged}
-        if len(self.policies) > 1:
-            logged |= {f"{name}/{self._policy.name}": x for name, x in logged.items()}
-        if is_applied:
-            self.metrics.add_values(logged)
-            self.metrics.updates += 1
-            self._policy.skips_in_a_row = 0
-        elif not math.isfinite(values["grad_norm"]):
-            self.metrics.add_values(logged)
-            self._count_skip()
-        return values
-
     def keep_up(self) -> bool:
         """Writes the row and the checkpoint that are due. Returns whether the run goes on."""
-        decision, reducer = self._decision, self._updater.reducer
+        decision, reducer = self._decision, self.policies.reducer
         if self._owes_sync or self._may_stop_alone():
             reducer.skip_step()
             self._owes_sync = False
@@ -274,7 +199,7 @@ class Run:
             if self._has_lost_too_many(is_last=False):
                 return False
         # Steps that were skipped may be the start of a divergence.
-        is_unsure = any(it.skips_in_a_row for it in self.policies) and reducer.is_replicated
+        is_unsure = self.policies.is_skipping and reducer.is_replicated
         if decision.is_save_due and self.metrics.rollouts and not is_unsure:
             try:
                 self._save()
@@ -306,7 +231,7 @@ class Run:
             raise
         finally:
             try:
-                if self._record and not is_whole and self._updater.reducer.is_replicated:
+                if self._record and not is_whole and self.policies.reducer.is_replicated:
                     self._write_row_now(None)
                     is_saved, has_diverged = self._save_last(has_diverged)
             finally:
@@ -363,10 +288,10 @@ class Run:
         # If this rank alone broke out of its loop, it must do what the others do until they hear.
         self._decision.leave()
         if self.keep_up():
-            self.choose_policy([0] * len(self.policies))
-            self._share_statistics()
+            self.policies.choose([0] * len(self.policies))
+            self.policies.share_statistics()
         while not self._decision.are_all_leaving:
-            self._updater.reducer.sync()
+            self.policies.reducer.sync()
 
     def _write_row_now(self, learners: Group | None) -> None:
         time.sleep(max(0.0, ROW_SECONDS - self.metrics.seconds_since_row))
@@ -399,7 +324,7 @@ class Run:
     def _warn_of_absent_info(self) -> None:
         keys, self._awaited_info_keys = self._awaited_info_keys, ()
         for key in keys:
-            if self._policy.last_rollout and key not in self.metrics.seen_info_keys:
+            if self.policies.current.last_rollout and key not in self.metrics.seen_info_keys:
                 words = f"No step has had info[{key!r}] yet. Check its spelling in --info_keys."
                 self.say(words, logging.WARNING)
 
@@ -411,15 +336,19 @@ class Run:
         contents = self._checkpoint()
         if any(self.has_diverged(at, it.last_rollout) for at, it in enumerate(self.policies)):
             raise non_finite_weights()
-        if not self._record:
-            return
-        save = functools.partial(self._record.save, contents)
-        if self.league:
-            self.league.save(contents["flags"], save, self.metrics.steps)
-        else:
-            save()
-        if not self.config.eval_interval:
-            self._record.save_if_best("rating" if self.league else "mean_return_100", contents)
+        if record := self._record:
+            save = functools.partial(record.save, contents)
+            if self.league:
+                self.league.save(contents["flags"], save, self.metrics.steps)
+            else:
+                save()
+            if not self.config.eval_interval:
+                record.save_if_best("rating" if self.league else "mean_return_100", contents)
+        try:
+            self._replays.save(self.path, contents["flags"], self.metrics.steps)
+        except SaveError as error:  # The run can resume without it.
+            self._event_log.say(logging.WARNING, str(error))
+            self._take_events()
 
     def _save_last(self, has_diverged: bool) -> tuple[bool, bool]:
         """Returns whether it saved model.tar, and whether the agent has diverged."""
@@ -439,7 +368,7 @@ class Run:
         """Every rank must call it, unless the reducer is replicated."""
         league = {"league": self.league.state_dict()} if self.league else self._saved_league
         return (
-            state_of(self.policies, self.vector_size)
+            self.policies.state_dict(self.vector_size)
             | league
             | {
                 "flags": self.settings.at_start.model_dump(mode="json"),
@@ -452,15 +381,6 @@ class Run:
                 "failed_at": self._failed_at,
             }
         )
-
-    def _count_skip(self) -> None:
-        self.metrics.skipped_updates += 1
-        self._policy.skips_in_a_row += 1
-        if self._policy.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
-            raise Diverged(
-                f"The gradient was NaN or infinite in {MAX_SKIPS_IN_A_ROW} updates in a row. "
-                "Look for the cause in the agent's loss, or lower --learning_rate."
-            )
 
 
 def non_finite_weights() -> Diverged:

@@ -14,7 +14,7 @@ from torchbeast.errors import UsageError, did_you_mean
 from torchbeast.fleet.handshake import EnvSpaces
 from torchbeast.runs import trust
 from torchbeast.runs.checkpoints import restore_weights
-from torchbeast.runs.policies import saved_policies, teams_in
+from torchbeast.runs.saved_policies import saved_policies, teams_in
 from torchbeast.settings import presets
 from torchbeast.settings.config import Config
 from torchbeast.settings.policies import describe_teams

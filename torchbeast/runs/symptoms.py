@@ -116,7 +116,8 @@ class Symptoms:
 
     def _advice_on_value(self) -> str:
         config = self._agent.config
-        flags = [name for name in ("normalize_returns", "use_lstm") if not getattr(config, name)]
+        is_on = {"normalize_returns": config.normalize_returns, "use_lstm": config.core != "none"}
+        flags = [name for name in is_on if not is_on[name]]
         return ", or ".join([*(f"try --{name}" for name in flags), "check the observations"])
 
     def _mean(self, column: str) -> float:

@@ -103,7 +103,7 @@ class ExportCommand(_PolicySettings):
     policy: str | None = None
     """For an env with players, the name of a policy, or of one player."""
     output: PathText | None = None
-    """The .pt2 file to write. By default model.pt2 or model-POLICY.pt2, beside model.tar."""
+    """The .pt2 or .onnx file to write. By default model.pt2 or model-POLICY.pt2, in the run."""
 
 
 class CompareCommand(_RunSettings):

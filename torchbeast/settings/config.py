@@ -21,6 +21,8 @@ SETTABLE = (
     *("entropy_cost", "barrier_cost", "baseline_cost", "discounting", "trace_lambda"),
     *("reward_scale", "reward_clipping", "grad_norm_clipping", "max_policy_lag"),
 )
+# What --agent takes besides module:Class. Each has a preset of its name.
+STOCK_AGENTS = {"sac": "torchbeast.agents.sac:SAC", "r2d2": "torchbeast.agents.r2d2:R2D2"}
 _POWERS = {"k": 3, "m": 6, "g": 9, "b": 9}
 _NEEDS_OBJECT = """it must be a JSON object, such as '{"size": 7}'"""
 
@@ -59,6 +61,14 @@ def _as_policies(value: Any) -> Any:
     if not isinstance(value, str):
         return json.dumps(value, default=list)
     return word if (word := value.strip().lower()) in ("auto", "separate") else value
+
+
+def _as_agent(name: str) -> str:
+    """A stock agent goes by its short name, however it was given."""
+    is_named = (
+        it for it, home in STOCK_AGENTS.items() if name.strip().lower() in (it, home.lower())
+    )
+    return next(is_named, name)
 
 
 def _as_paths(value: Any) -> Any:
@@ -141,8 +151,8 @@ class EnvSettings(Settings):
     """A Gymnasium id, module:id, or module:callable that returns an env. Commas part tasks."""
     env_kwargs: Arguments = {}
     """A JSON object of arguments for the env's constructor."""
-    vector_env: Literal["auto", "off"] = "auto"
-    """auto takes an id's native vector env where it has one."""
+    vector_env: Literal["auto", "off", "tensor"] = "auto"
+    """auto takes an id's native vector env. tensor steps a batch of torch envs in the learner."""
 
 
 class ActingSettings(Settings):
@@ -194,16 +204,18 @@ class AccessSettings(Settings):
 class AgentSettings(Settings):
     """Agent"""
 
-    agent: str | None = None
-    """A custom agent, as module:Class. With several policies, also POLICY=module:Class,..."""
+    agent: Annotated[str, AfterValidator(_as_agent)] | None = None
+    """sac, r2d2 or your own module:Class. With several policies, also POLICY=AGENT,..."""
     agent_kwargs: Arguments = {}
     """A JSON object of arguments for the agent's constructor."""
     network: Literal["auto", "normed", "mlp", "conv", "nature", "resnet"] = "auto"
     """The stock agent's network. auto chooses from the observation space."""
     channels: Literal["auto", "first", "last", "legacy"] = "auto"
     """Where an image of three axes has its channels. legacy is the rule of torchbeast 1.0."""
+    core: Literal["none", "lstm", "gru", "transformer"] = "none"
+    """The memory of the stock agent, and of r2d2."""
     use_lstm: bool = False
-    """Give the stock agent an LSTM."""
+    """The same as --core lstm."""
     critic_keys: Annotated[tuple[str, ...], BeforeValidator(split_commas)] = ()
     """Keys of a Dict observation that only the value sees. state is a PettingZoo env's state()."""
 
@@ -322,9 +334,18 @@ class RunSettings(Settings):
     """Run"""
 
     preset: Literal[
-        "auto", "recipe", "default", "classic", "continuous", "minatar", "atari", "torchbeast"
+        "auto",
+        "recipe",
+        "default",
+        "classic",
+        "continuous",
+        "minatar",
+        "atari",
+        "torchbeast",
+        "sac",
+        "r2d2",
     ] = "auto"
-    """Where the settings that are not given come from. auto is recipe, except for Atari ids."""
+    """Fills in the settings that are not given. auto is recipe, but for Atari, sac and r2d2."""
     config: PathText | None = None
     """A TOML file of settings. Flags win over it."""
     savedir: PathText = "~/logs/torchbeast"
@@ -407,6 +428,18 @@ class Config(
     """The settings of a run. Those not given come from the resumed run, or else the preset."""
 
     _players: tuple[str, ...] = pydantic.PrivateAttr(())
+
+    def __init__(self, /, **settings: Any) -> None:
+        super().__init__(**settings)
+        # Either of these sets the other, so that both lie on top of a saved run's.
+        given, fields = self.model_fields_set, vars(self)
+        if "core" not in given:
+            fields["core"] = "lstm" if self.use_lstm else "none"
+        elif "use_lstm" not in given:
+            fields["use_lstm"] = self.core == "lstm"
+        elif self.use_lstm != (self.core == "lstm"):
+            raise UsageError(f"--use_lstm contradicts --core {self.core}. Give only --core.")
+        given.update(("core", "use_lstm") if given & {"core", "use_lstm"} else ())
 
     @property
     def players(self) -> tuple[str, ...]:

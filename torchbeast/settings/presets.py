@@ -9,7 +9,7 @@ from typing import Any
 
 from torchbeast.errors import UsageError
 from torchbeast.protocol.addresses import numbered_pipes
-from torchbeast.settings.config import AccessSettings, Config, EvaluationSettings
+from torchbeast.settings.config import STOCK_AGENTS, AccessSettings, Config, EvaluationSettings
 from torchbeast.settings.recipe import BASE, Situation, recipe
 from torchbeast.settings.saved_values import HIDDEN, hidden_keys, with_secrets
 
@@ -21,6 +21,16 @@ _ATARI_OF_IMPALA = {
     "baseline_cost": 0.5,
     "grad_norm_clipping": 40.0,
     "episodic_life": True,
+}
+
+# With few envs, each has played many episodes by the end of a short run.
+_OFF_POLICY = {
+    "num_actors": 16,
+    "batch_size": 16,
+    "unroll_length": 16,
+    "normalize_observations": True,
+    "normalize_returns": True,
+    "epsilon": 1e-8,
 }
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -66,6 +76,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "reward_scale": 0.3,
         "learning_rate": 0.003,
     },
+    "sac": {**_OFF_POLICY, "num_actors": 8, "batch_size": 8, "unroll_length": 8},
+    "r2d2": {**_OFF_POLICY, "discounting": 0.995},
     # The Atari values of the IMPALA paper (Espeholt et al. 2018). Not verified by a full run.
     "atari": {
         **_ATARI_OF_IMPALA,
@@ -101,6 +113,7 @@ _FIXED_FOR_A_RUN = (
     "preset",
     "network",
     "channels",
+    "core",
     "use_lstm",
     "critic_keys",
     "policies",
@@ -113,6 +126,7 @@ _FIXED_FOR_A_RUN = (
 _OF_THE_WEIGHTS = (
     "network",
     "channels",
+    "core",
     "use_lstm",
     "critic_keys",
     "normalize_observations",
@@ -127,6 +141,15 @@ _FOR_ONE_START = (
     *("backend", "rendezvous", "rank_table", "collective_timeout", "check_collectives"),
     *("disable_checkpoint", "time_limit", "pipes_basename", "write_profiler_trace"),
     "acting_device",
+)
+
+_OF_SERVERS = (
+    *("num_servers", "groups_per_server", "transport", "max_learner_queue_size"),
+    *("start_timeout", "step_timeout", "connect_timeout"),
+)
+_OF_ACTOR_CRITIC = (
+    *("network", "loss", "epochs", "minibatches", "clip_ratio", "trace_lambda", "entropy_cost"),
+    *("barrier_cost", "baseline_cost", "optimizer", "alpha", "momentum"),
 )
 
 MAY_HAVE_SECRETS = ("env_kwargs", "agent_kwargs", "env_options", "eval_env_options")
@@ -161,7 +184,7 @@ def over_source(given: Mapping[str, Any], source: Mapping[str, Any]) -> dict[str
 def complete(settings: Mapping[str, Any], situation: Situation | None = None) -> Config:
     """`settings` on top of their preset."""
     partial = Config(**settings)
-    preset = _preset_for(partial.env) if partial.preset == "auto" else partial.preset
+    preset = _preset_for(partial) if partial.preset == "auto" else partial.preset
     below = PRESETS[preset]
     if preset == "recipe":
         below = recipe(partial.model_dump(exclude_unset=True), situation or Situation())
@@ -207,6 +230,10 @@ def unused_settings(given: Config, config: Config) -> list[str]:
         ),
         "max_learner_queue_size": config.deterministic and "with --deterministic",
     }
+    if config.vector_env == "tensor":
+        reasons |= dict.fromkeys(_OF_SERVERS, "with --vector_env tensor")
+    if config.agent in STOCK_AGENTS:
+        reasons |= dict.fromkeys(_OF_ACTOR_CRITIC, f"with --agent {config.agent}")
     return [
         f"--{name} has no effect {reason}."
         for name, reason in reasons.items()
@@ -236,9 +263,21 @@ def require_secrets(config: Config, names: Iterable[str]) -> None:
             )
 
 
-def _preset_for(env: str) -> str:
-    env_id = env.partition(",")[0].strip().rpartition(":")[2]
+def _preset_for(config: Config) -> str:
+    if config.agent in STOCK_AGENTS:
+        return config.agent
+    env_id = config.env.partition(",")[0].strip().rpartition(":")[2]
     return next((name for name, ids in _IDS.items() if re.fullmatch(ids, env_id)), "recipe")
+
+
+def check_tensor_env(config: Config) -> None:
+    if config.vector_env != "tensor":
+        return
+    for name in ("env_servers", "pipes_basename", "num_actions", "acting_device"):
+        if getattr(config, name):
+            raise UsageError(f"--vector_env tensor steps its envs in the learner. Drop --{name}.")
+    if "," in config.env:
+        raise UsageError("--vector_env tensor takes one --env. Mix the tasks inside its batch.")
 
 
 def _check_together(config: Config) -> None:

@@ -34,7 +34,7 @@ BASE: dict[str, Any] = {
     "learning_rate": 0.003,
 }
 
-METHODS = ("loss", "reward", "initial_state")
+METHODS = ("loss", "update", "reward", "initial_state")
 
 _ROLLOUT_STEPS = BASE["batch_size"] * BASE["unroll_length"]
 _FEWEST_ENVS = 8
@@ -99,7 +99,7 @@ def _sizes(given: Mapping[str, Any], situation: Situation) -> dict[str, int]:
     if "batch_size" not in given and given.get("max_learner_queue_size"):
         width = min(width, given["max_learner_queue_size"])
     # A memory learns only from what happened within one column.
-    has_memory = given.get("use_lstm") or "initial_state" in situation.own_methods
+    has_memory = given.get("core", "none") != "none" or "initial_state" in situation.own_methods
     if "unroll_length" not in given and not has_memory:
         length = _clamp(_ROLLOUT_STEPS // width, _SHORTEST_UNROLL, length)
     steps = width * length
@@ -146,7 +146,7 @@ def _for_agent(given: Mapping[str, Any], situation: Situation) -> dict[str, Any]
         # Its value may be poor, on raw observations or with few layers, so targets trust it less.
         settings |= {"network": "auto", "normalize_observations": is_continuous}
         settings["trace_lambda"] = 0.95
-    has_own_loss = "loss" in situation.own_methods
+    has_own_loss = "loss" in situation.own_methods or "update" in situation.own_methods
     if has_own_loss:
         # ppo would call `forward` outside the loss, and judge it by a loss that is not in use.
         settings["loss"] = "appo"

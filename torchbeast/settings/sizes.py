@@ -17,7 +17,7 @@ from torchbeast.envs.factory import Tasks
 from torchbeast.errors import UsageError
 from torchbeast.protocol.addresses import list_servers
 from torchbeast.settings import presets
-from torchbeast.settings.config import Config
+from torchbeast.settings.config import STOCK_AGENTS, Config
 from torchbeast.settings.placement import Place
 
 CGROUPS = Path("/sys/fs/cgroup")
@@ -77,8 +77,8 @@ def fleet_size(settings: Mapping[str, Any], is_alone: bool) -> dict[str, Any]:
     # The learner fills a lone server's pauses, and a second group would halve each batch.
     if heeds_cores and count_cores() <= 2 and "groups_per_server" not in settings:
         more["groups_per_server"] = 1
-    # The recipe's envs never follow the cores, so that it learns alike on any machine.
-    if config.preset != "recipe":
+    # The envs of these never follow the cores, so that they learn alike on any machine.
+    if config.preset not in ("recipe", *STOCK_AGENTS):
         preset = Config(**presets.PRESETS[config.preset])
         # At the preset's policy lag.
         wanted = preset.num_actors * config.batch_size // preset.batch_size

@@ -7,19 +7,16 @@ from typing import Any
 import numpy as np
 import optree
 import torch
-from gymnasium import spaces
-from torch import Tensor, nn
 
 from torchbeast.acting.probes import make_greedy
-from torchbeast.agents.agent import Agent
+from torchbeast.agents.agent import Agent, last_env_id
 from torchbeast.agents.critic_keys import CriticKeys
 from torchbeast.agents.data import Nest, Step
+from torchbeast.agents.env_actions import EnvActions
 from torchbeast.envs.spaces import (
     MASK_KEY,
-    AnySpace,
     Array,
     Leaf,
-    choices_of,
     flatten_actions,
     flatten_space,
 )
@@ -122,6 +119,7 @@ class TrainedPolicy:
             first,
             self._read_info(info),
             None if number is None else torch.tensor([[number]]),
+            torch.tensor([[last_env_id(self.agent)]]),
         )
         (action, log_prob, _), state = self.agent.act(step, state)
         if not log_prob.isfinite().all():
@@ -178,53 +176,3 @@ def _allocate(leaves: list[Leaf]) -> list[Array]:
 def _as_row(arrays: list[Array]) -> list[torch.Tensor]:
     """Maps [B, ...] to [1, B, ...]."""
     return [torch.from_numpy(array)[None] for array in arrays]
-
-
-class EnvActions(nn.Module):
-    """Maps sampled actions [..., *shape] to new tensors that lie in the env's space."""
-
-    def __init__(self, space: AnySpace) -> None:
-        super().__init__()
-        leaves, self._structure = flatten_actions(space)
-        self.parts = nn.ModuleList(_Offset(x) if x.is_choice else _Clip(x) for x in leaves)
-
-    def forward(self, action: Nest) -> Nest:
-        leaves = zip(self.parts, self._structure.flatten_up_to(action), strict=True)
-        return self._structure.unflatten([convert(leaf) for convert, leaf in leaves])
-
-
-def torch_dtype(dtype: np.typing.DTypeLike) -> torch.dtype:
-    return torch.from_numpy(np.empty(0, dtype)).dtype
-
-
-class _Offset(nn.Module):
-    start: Tensor
-
-    def __init__(self, leaf: Leaf) -> None:
-        super().__init__()
-        self._dtype = torch_dtype(np.dtype(leaf.space.dtype))
-        self.register_buffer("start", torch.tensor(choices_of(leaf.space)[0]))
-
-    def forward(self, indices: Tensor) -> Tensor:
-        return (indices + self.start).to(self._dtype)
-
-
-class _Clip(nn.Module):
-    low: Tensor
-    high: Tensor
-
-    def __init__(self, leaf: Leaf) -> None:
-        super().__init__()
-        space, dtype = leaf.space, np.dtype(leaf.space.dtype)
-        self._dtype = torch_dtype(dtype)
-        bounds = (space.low, space.high) if isinstance(space, spaces.Box) else (0, 1)
-        low, high = np.array(bounds, np.result_type(dtype, np.float32))
-        if dtype.kind != "f":
-            # As a float, the largest int64 rounds up to a value that would wrap round.
-            low, high = np.maximum(low, -(2.0**62)), np.minimum(high, 2.0**62)
-        self.register_buffer("low", torch.tensor(low))
-        self.register_buffer("high", torch.tensor(high))
-
-    def forward(self, values: Tensor) -> Tensor:
-        values = values if self._dtype.is_floating_point else values.round()
-        return values.to(self.low.dtype).clamp(self.low, self.high).to(self._dtype)

@@ -34,8 +34,8 @@ from torchbeast.learning import compute
 from torchbeast.players.opponents import Entrant, RandomAgent
 from torchbeast.runs.checkpoints import load_checkpoint
 from torchbeast.runs.directory import find_checkpoint
-from torchbeast.runs.policies import teams_in
 from torchbeast.runs.saved_agents import env_spaces_of, restore_agent
+from torchbeast.runs.saved_policies import teams_in
 from torchbeast.settings.commands import EvalCommand
 from torchbeast.settings.config import Config
 from torchbeast.trained.outputs import check_output, require

@@ -47,9 +47,9 @@ class Loan {
   std::vector<py::buffer_info> views_;
 };
 
-// A store, the capacity of a batch, its steps, state, answers and next state, and the players.
-using PolicyParts =
-    std::tuple<std::shared_ptr<RolloutStore>, size_t, Buffers, Buffers, Buffers, Buffers, Sizes>;
+// A store, the capacity of a batch, its five lists of arrays, and the players.
+using PolicyParts = std::tuple<std::shared_ptr<RolloutStore>, size_t, Buffers, Buffers, Buffers,
+                               Buffers, Buffers, Sizes>;
 
 // The loan is the first base, so it outlives the pool.
 class BorrowingPool : private Loan, public ActorPool {
@@ -60,11 +60,12 @@ class BorrowingPool : private Loan, public ActorPool {
  private:
   static Policies borrow_policies(Loan& loan, const std::vector<PolicyParts>& parts) {
     Policies policies;
-    for (const auto& [store, capacity, steps, state, answers, next_state, players] : parts) {
+    for (const auto& [store, capacity, steps, state, answers, next_state, env_id, players] :
+         parts) {
       require(store != nullptr);
       policies.push_back({store,
                           {capacity, loan.borrow(steps), loan.borrow(state), loan.borrow(answers),
-                           loan.borrow(next_state)},
+                           loan.borrow(next_state), loan.borrow(env_id)},
                           players});
     }
     return policies;

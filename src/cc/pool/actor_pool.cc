@@ -65,6 +65,7 @@ ActorPool::ActorPool(Policies policies, bool lockstep)
     check_arrays(layout.state, batch.state, batch.capacity);
     check_arrays(layout.answer, batch.answers, batch.capacity);
     check_arrays(layout.state, batch.next_state, batch.capacity);
+    check_arrays(Fields(batch.env_id.size(), {0, sizeof(int64_t)}), batch.env_id, batch.capacity);
   }
 }
 

@@ -48,6 +48,9 @@ void ColumnWriter::begin_row(const Arrival& arrival, const BatchArrays& batch, s
 
   unpack(layout.step, target, batch.steps.data(), index);
   unpack(layout.state, state_.data(), batch.state.data(), index);
+  for (const MutableBytes& array : batch.env_id) {
+    store(array.data + (index * sizeof(int64_t)), env_id_);
+  }
 }
 
 void ColumnWriter::end_row(const BatchArrays& batch, size_t index, int64_t policy_version) {
