@@ -41,7 +41,7 @@ class BuildWithCMake(build_ext):
         develop_dir = os.environ.get("TORCHBEAST_DEVELOP_DIR")
         build_dir = Path(develop_dir or self.build_temp).resolve()
         options = {
-            "CMAKE_BUILD_TYPE": "Release",
+            "CMAKE_BUILD_TYPE": os.environ.get("CMAKE_BUILD_TYPE") or "Release",
             "Python_EXECUTABLE": sys.executable,
             "TORCHBEAST_NATIVE_GRPC": native_grpc,
             "TORCHBEAST_DEVELOP": "ON" if develop_dir else "OFF",

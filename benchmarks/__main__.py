@@ -12,12 +12,12 @@ import psutil
 
 from benchmarks import comparison, games, gpu, links, reports, time_to_score
 from benchmarks.peers.catalog import PEERS
-from benchmarks.peers.install import Installed, install
-from benchmarks.processes import ROOT, MeasurementError, in_fresh_process
+from benchmarks.peers.install import PEERS_DIR, Installed, install
+from benchmarks.processes import MeasurementError, in_fresh_process
 from benchmarks.workloads import OWN_WORKLOADS, WORKLOADS
 
 _WITH_PEERS = [*WORKLOADS, *OWN_WORKLOADS, "solve", "pool", "links"]
-_BY_DEFAULT = [*WORKLOADS, *OWN_WORKLOADS, "team", "self-play", "solve", "sync", "scale"]
+_BY_DEFAULT = [*WORKLOADS, *OWN_WORKLOADS, "tensor", "team", "self-play", "solve", "sync", "scale"]
 _ON_REQUEST = ["pool", "links", "soak", "learn"]
 
 
@@ -61,7 +61,7 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument(
         "--peers_dir",
         type=Path,
-        default=os.environ.get("TORCHBEAST_PEERS_DIR") or ROOT / "build" / "peers",
+        default=PEERS_DIR,
         help="where the peers are installed [$TORCHBEAST_PEERS_DIR, or build/peers]",
     )
     parser.add_argument("--soak_env", default="ALE/Pong-v5", help="[ALE/Pong-v5]")
@@ -88,6 +88,10 @@ def report(name: str, flags: argparse.Namespace, peers: Sequence[Installed]) -> 
             return time_to_score.report_learn(
                 flags.tasks, peers, flags.seeds or (1, 2, 3), flags.limit
             )
+        case "tensor":
+            from benchmarks.tensor import report_tensor  # It imports torch.
+
+            return report_tensor(*effort)
         case "team":
             return games.report_team(*effort)
         case "self-play":

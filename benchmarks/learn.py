@@ -17,12 +17,14 @@ from typing import Any
 import numpy as np
 
 from benchmarks.learning_report import SEEDS, TASKS, Task, result_path, write_report
+from benchmarks.peers.catalog import STABLE_BASELINES3
+from benchmarks.peers.install import PEERS_DIR, install
 from benchmarks.processes import ROOT
 from torchbeast.trained.comparison import first_reaching
 from torchbeast.trained.logs import read_rows
 
 _CURVE_POINTS = 40
-_GREEDY_EPISODES = 16
+_GREEDY_EPISODES, _EPISODES_BESIDE_A_PEER = 16, 100
 _DEADLINE_SECONDS = 6 * 3600
 
 
@@ -39,19 +41,25 @@ def main() -> None:
         parser.error(f"there is no task {min(unknown)}; see --help")
 
     missing = [
-        (task, seed)
+        (task, seed, is_peer)
         for seed in flags.seeds
         for task in TASKS
-        if task.name in (flags.tasks or names) and not result_path(flags.docs, task, seed).exists()
+        for is_peer in (False, True)[: 1 + task.has_peer]
+        if task.name in (flags.tasks or names)
+        and not result_path(flags.docs, task, seed, is_peer).exists()
     ]
+    if any(is_peer for *_, is_peer in missing):
+        peer = install(STABLE_BASELINES3, PEERS_DIR)
     # One core a run, so that a result does not depend on the size of the machine.
     free_cores: queue.Queue[int] = queue.Queue(len(cores := os.sched_getaffinity(0)))
     for core in cores:
         free_cores.put(core)
 
-    def run(task: Task, seed: int) -> dict[str, Any]:
+    def run(task: Task, seed: int, is_peer: bool) -> dict[str, Any]:
         core = free_cores.get_nowait()
         try:
+            if is_peer:
+                return train_peer(task, seed, peer.python, core)
             return train(task, seed, flags.savedir, core)
         finally:
             free_cores.put(core)
@@ -60,14 +68,15 @@ def main() -> None:
     try:
         runs = {threads.submit(run, *job): job for job in missing}
         for done in as_completed(runs):
-            (task, seed), result = runs[done], done.result()
-            path = result_path(flags.docs, task, seed)
+            path, result = result_path(flags.docs, *runs[done]), done.result()
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(result) + "\n")
-            print(
-                f"{task.name}, seed {seed}: {result.get('score', result['final_return'])}",
-                flush=True,
-            )
+            names = [
+                it
+                for it in ("score", "final_return", "greedy_return", "cpu_seconds")
+                if it in result
+            ]
+            print(path.stem, *(f"{name} {result[name]}" for name in names), flush=True)
     finally:
         threads.shutdown(cancel_futures=True)
         write_report(flags.docs)
@@ -75,6 +84,8 @@ def main() -> None:
 
 def train(task: Task, seed: int, savedir: Path, core: int) -> dict[str, Any]:
     run_dir = savedir.absolute() / result_path(savedir, task, seed).stem
+    if not run_dir.exists():
+        run_dir.with_suffix(".cpu").unlink(missing_ok=True)
     module = "game_envs" if task.has_players else "learning_envs"
     flags = ["--env", f"benchmarks.{module}:{task.factory or task.name}", *task.flags]
     flags += ["--total_steps", str(task.steps), "--seed", str(seed)]
@@ -86,7 +97,9 @@ def train(task: Task, seed: int, savedir: Path, core: int) -> dict[str, Any]:
         "--checkpoint_interval",
         "60",
     ]
-    _run_on(core, "torchbeast.polybeast", *flags, *where)
+    cpu_seconds = _timed_on(
+        core, run_dir.with_suffix(".cpu"), "torchbeast.polybeast", *flags, *where
+    )
 
     rows = read_rows(run_dir / "logs.csv", "mean_return_100")
     if rows.step[-1] < task.steps:
@@ -99,17 +112,26 @@ def train(task: Task, seed: int, savedir: Path, core: int) -> dict[str, Any]:
         "final_return": curve[-1][1],
         "steps_to_target": int(steps) if math.isfinite(steps) else None,
         "seconds": round(rows.seconds[-1], 1),
+        "cpu_seconds": round(cpu_seconds, 1),
         "processor": _processor(),
         "warnings": re.findall(r"\[WARNING.*?\] (.*)", (run_dir / "out.log").read_text()),
     }
     if task.has_greedy_score:
-        exam = ["--greedy", "--json", "--episodes", str(_GREEDY_EPISODES)]
+        episodes = _EPISODES_BESIDE_A_PEER if task.has_peer else _GREEDY_EPISODES
+        exam = ["--greedy", "--json", "--episodes", str(episodes)]
         score = json.loads(_run_on(core, "torchbeast", "eval", str(run_dir), *exam))
-        result["greedy_return"] = round(score["mean_return"], 1)
+        result["greedy_return"] = float(f"{score['mean_return']:.5g}")
     if task.has_players:
         verdict = _run_on(core, "benchmarks.game_judges", task.name, str(run_dir))
         result["score"], result["words"] = json.loads(verdict.splitlines()[-1])
     return result | {"curve": curve}
+
+
+def train_peer(task: Task, seed: int, python: Path, core: int) -> dict[str, Any]:
+    """It cannot resume."""
+    arguments = map(str, (task.factory, task.steps, seed, _EPISODES_BESIDE_A_PEER))
+    output = _run_on(core, "benchmarks.peers.off_policy", *arguments, python=str(python))
+    return json.loads(output.splitlines()[-1]) | {"processor": _processor()}
 
 
 def _processor() -> str:
@@ -118,9 +140,23 @@ def _processor() -> str:
     return found[1] if found else platform.machine()
 
 
-def _run_on(core: int, *module_and_flags: str) -> bytes:
-    command = ["taskset", "-c", str(core), sys.executable, "-m", *module_and_flags]
+def _run_on(core: int, *module_and_flags: str, python: str = sys.executable) -> bytes:
+    command = ["taskset", "-c", str(core), python, "-m", *module_and_flags]
     return subprocess.check_output(command, cwd=ROOT, timeout=_DEADLINE_SECONDS)
+
+
+def _timed_on(core: int, ledger: Path, *module_and_flags: str) -> float:
+    """The CPU seconds of all its processes, with those of the earlier starts in `ledger`."""
+    command = ["timeout", "--foreground", str(_DEADLINE_SECONDS), "taskset", "-c", str(core)]
+    command += [sys.executable, "-m", *module_and_flags]
+    with subprocess.Popen(command, cwd=ROOT) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    ledger.parent.mkdir(parents=True, exist_ok=True)
+    with ledger.open("a") as file:
+        print(usage.ru_utime + usage.ru_stime, file=file)
+    if status:
+        raise subprocess.CalledProcessError(os.waitstatus_to_exitcode(status), command)
+    return sum(map(float, ledger.read_text().split()))
 
 
 if __name__ == "__main__":

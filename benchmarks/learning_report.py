@@ -23,6 +23,7 @@ class Task(NamedTuple):
     factory: str = ""  # In learning_envs.py. By default, `name`.
     has_players: bool = False  # Then game_envs.py has its factory, and game_judges.py its score.
     has_greedy_score: bool = False
+    has_peer: bool = False  # Then Stable-Baselines3 runs it too, and sets the target.
 
 
 def _mujoco(name: str, title: str, target: float, published: int) -> Task:
@@ -35,6 +36,16 @@ def _minatar(name: str, title: str, target: float, source: str = "MinAtar's auth
 
 def _cartpole_with(name: str, title: str, steps: int, *flags: str) -> Task:
     return Task(name, title, steps, 475, flags=flags, factory="cartpole")
+
+
+def _off_policy(agent: str, factory: str, title: str, steps: int) -> Task:
+    flags = "--agent", agent
+    return Task(f"{agent}_{factory}", title, steps, math.inf, "", flags, factory, False, True, True)
+
+
+def _with_core(core: str) -> Task:
+    title, flags = f"`--core {core}`", ("--core", core)
+    return Task(f"{core}_core", title, 1_000_000, 0.99, "", flags, "repeat_previous", False, True)
 
 
 def _game(name: str, title: str, steps: int, target: float, source: str, *flags: str) -> Task:
@@ -79,6 +90,19 @@ TABLES = {
         _cartpole_with("two_learners", "`--num_learners 2`", 300_000, "--num_learners", "2"),
         _cartpole_with("short", "a short run", 100_000),
     ],
+    "cores": list(map(_with_core, ("lstm", "gru", "transformer"))),
+    "off-policy": [
+        _off_policy("sac", "pendulum", "Pendulum", 20_000),
+        _off_policy("sac", "cheetah", "HalfCheetah", 200_000),
+        _off_policy("r2d2", "lander", "LunarLander", 100_000),
+        _off_policy("r2d2", "breakout", "MinAtar Breakout", 200_000),
+    ],
+    "long": [
+        Task(
+            *("sac_cheetah_long", "HalfCheetah, `--agent sac`", 1_000_000, 12_100, "published SAC"),
+            *(("--agent", "sac"), "cheetah", False, True),
+        )
+    ],
     "players": [
         _game("tictactoe", "Tic-tac-toe", 1_000_000, 1, "share of games not lost", "--self_play"),
         _game("connect_four", "Connect Four", 2_000_000, 0.98, "share of wins", "--self_play"),
@@ -92,13 +116,13 @@ TASKS = [task for tasks in TABLES.values() for task in tasks]
 Results = Mapping[Task, Sequence[Any]]
 
 
-def result_path(docs: Path, task: Task, seed: int) -> Path:
-    return docs / "learning" / f"{task.name}-seed{seed}.json"
+def result_path(docs: Path, task: Task, seed: int, is_peer: bool = False) -> Path:
+    return docs / "learning" / f"{task.name}{'-sb3' * is_peer}-seed{seed}.json"
 
 
 def write_report(docs: Path) -> None:
-    def results_of(task: Task) -> list[Any]:
-        paths = (result_path(docs, task, seed) for seed in SEEDS)
+    def results_of(task: Task, is_peer: bool = False) -> list[Any]:
+        paths = (result_path(docs, task, seed, is_peer) for seed in SEEDS)
         return [json.loads(path.read_text()) for path in paths if path.exists()]
 
     results = {task: results_of(task) for task in TASKS}
@@ -110,7 +134,14 @@ def write_report(docs: Path) -> None:
         _draw(scored).savefig(docs / "learning" / "curves.png", dpi=70)
     text = (page := docs / "learning.md").read_text()
     for name, tasks in TABLES.items():
-        table = _as_markdown([_row(task, results[task]) for task in tasks])
+        table = _as_markdown(
+            [
+                _row_beside(task, results[task], results_of(task, True))
+                if task.has_peer
+                else _row(task, results[task])
+                for task in tasks
+            ]
+        )
         text = re.sub(
             rf"(?<=<!-- scripts/learn writes the table {name} -->\n)(\|.*\n)*", table, text
         )
@@ -142,6 +173,27 @@ def _row(task: Task, runs: Sequence[Any]) -> dict[str, str]:
     return cells | {"Seconds": "; ".join(f"{least[name]:,.0f} {name}" for name in sorted(least))}
 
 
+def _row_beside(task: Task, ours: Sequence[Any], theirs: Sequence[Any]) -> dict[str, str]:
+    def mean(runs: Sequence[Any], name: str) -> float:
+        return statistics.fmean(run[name] for run in runs)
+
+    cells = {"Task": task.title, "Agent": f"`{task.flags[1]}`", "Steps": _count(task.steps)}
+    for side, runs in (("Ours", ours), ("SB3", theirs)):
+        each = "; ".join(_score(run["greedy_return"]) for run in runs)
+        cells[side] = f"{_score(mean(runs, 'greedy_return'))} ({each})" if runs else "not run"
+    if not (ours and theirs):
+        return cells
+    seconds = [mean(runs, "cpu_seconds") for runs in (ours, theirs)]
+    cells["CPU seconds"] = f"{seconds[0]:,.0f} of {seconds[1]:,.0f}: {seconds[0] / seconds[1]:.2f}"
+    is_met = (
+        mean(ours, "greedy_return") >= mean(theirs, "greedy_return")
+        and 2 * seconds[0] <= seconds[1]
+    )
+    return cells | {
+        "Met": ("yes" if is_met else "**no**") if len(ours) == len(theirs) == len(SEEDS) else "?"
+    }
+
+
 def _as_markdown(rows: Sequence[dict[str, str]]) -> str:
     titles = max(map(list, rows), key=len)
     lines = [titles, ["---"] * len(titles), *([row.get(t, "") for t in titles] for row in rows)]
@@ -149,7 +201,9 @@ def _as_markdown(rows: Sequence[dict[str, str]]) -> str:
 
 
 def _score(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    # Just short of 1 must not read as 1.
+    digits = 4 if 0.999 < value < 1 else 3
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.{digits}g}"
 
 
 def _count(steps: float) -> str:

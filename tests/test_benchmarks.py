@@ -10,6 +10,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import gymnasium
 import numpy as np
 import psutil
 import pytest
@@ -27,6 +28,7 @@ from benchmarks.peers.job import Choice, Job
 from benchmarks.processes import MeasurementError, launch
 from benchmarks.runs import Rate, measure_rate, rate_of
 from benchmarks.sync import measure_sync
+from benchmarks.tensor import CartPoles
 from benchmarks.time_to_score import time_of_mean
 from benchmarks.workloads import WORKLOADS
 from torchbeast.envs.factory import EnvFactory
@@ -264,3 +266,15 @@ def test_every_game_of_the_learning_suite_plays(name):
     game = as_game(getattr(game_envs, name)())
     assert [row.first for row in game.reset(seed=0)] == [True] * len(game.movers)
     assert list(game.step({player: game.spaces()[player][1].sample() for player in game.movers}))
+
+
+def test_the_torch_cart_poles_move_as_gymnasiums_do():
+    ours, theirs = CartPoles(1, "cpu"), gymnasium.make("CartPole-v1").unwrapped
+    theirs.reset(seed=0)
+    theirs.state, is_over = ours.reset()[0][0].double().numpy(), False
+    while not is_over:
+        seen, reward, is_over, *_ = theirs.step(1)
+        found = [it[0] for it in ours.step(torch.ones(1, dtype=torch.int64))[:3]]
+        assert found[0].numpy() == pytest.approx(seen, abs=1e-5)
+        assert found[1:] == [reward, is_over]
+    assert ours.step(torch.ones(1))[0].abs().max() <= 0.05

@@ -32,6 +32,7 @@ def test_a_build_without_grpc_cpp_trains_over_grpcio(tmp_path):
     shutil.copytree(TESTS.parent, source, ignore=built)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     env = os.environ | {"PATH": path, "TORCHBEAST_NATIVE_GRPC": "OFF"}
+    env["CMAKE_BUILD_TYPE"] = "None"  # The optimiser would take most of the time.
     make_sdist = "from setuptools import build_meta; build_meta.build_sdist('dist')"
     subprocess.run([sys.executable, "-c", make_sdist], cwd=source, check=True)
     install = ["install", "--no-build-isolation", "--no-deps", "--no-index", "--target", site]

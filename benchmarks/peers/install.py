@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,10 +10,11 @@ from typing import NamedTuple
 
 from benchmarks.peers.catalog import Peer
 from benchmarks.peers.job import Job
-from benchmarks.processes import MeasurementError, launch
+from benchmarks.processes import ROOT, MeasurementError, launch
 from benchmarks.runs import SOLVE_DEADLINE_SECONDS, START_DEADLINE_SECONDS, Rate, rate_of
 
 _INSTALL_DEADLINE_SECONDS = 1800
+PEERS_DIR = Path(os.environ.get("TORCHBEAST_PEERS_DIR") or ROOT / "build" / "peers")
 PEER_ENVIRON = {"WANDB_MODE": "disabled"}
 
 
