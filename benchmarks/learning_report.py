@@ -90,7 +90,7 @@ TABLES = {
         _cartpole_with("two_learners", "`--num_learners 2`", 300_000, "--num_learners", "2"),
         _cartpole_with("short", "a short run", 100_000),
     ],
-    "cores": list(map(_with_core, ("lstm", "gru", "transformer"))),
+    "cores": list(map(_with_core, ("gru", "transformer"))),
     "off-policy": [
         _off_policy("sac", "pendulum", "Pendulum", 20_000),
         _off_policy("sac", "cheetah", "HalfCheetah", 200_000),

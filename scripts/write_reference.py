@@ -17,7 +17,7 @@ from pydantic.fields import FieldInfo
 import torchbeast
 from torchbeast.compat.flags import FLAGS
 from torchbeast.protocol import messages
-from torchbeast.runs import checkpoints, metadata
+from torchbeast.runs import checkpoints, metadata, replays
 from torchbeast.settings.commands import CompareCommand, EvalCommand, ExportCommand, PlotCommand
 from torchbeast.settings.config import Config, ServerConfig, Settings
 from torchbeast.settings.flags import flag_groups
@@ -64,7 +64,9 @@ COMMANDS: dict[str, tuple[type[Settings], str]] = {
 ATTRIBUTES = {
     "Agent": ("observation_space", "action_space", "config"),
     "Encoder": ("size",),
+    **dict.fromkeys(("GRUCore", "LSTMCore", "TransformerCore"), ("size",)),
     "Learner": ("agent", "config", "run_dir", "rank"),
+    "PolicyHead": ("centre", "radius"),
     "RunningNorm": ("mean", "var"),
     "TrainedPolicy": ("agent", "players"),
 }
@@ -86,6 +88,7 @@ Later versions open these files, and talk to these peers.
 |---|---|---|
 | `model.tar` and other checkpoints | 1, {checkpoints.FORMAT_VERSION} | [Training]({RUN_FILES}) |
 | `meta.json` | {metadata.FORMAT_VERSION} | [Training]({RUN_FILES}) |
+| `replay-RANK.tar` | {replays.FORMAT_VERSION} | [Other methods](methods.md#replay) |
 | `logs.csv`, `fields.csv` and their columns | | [Training]({RUN_FILES}) |
 | A `--config` file | | [Training](training.md#settings) |
 | A list of servers | | [Fleet](fleet.md#adding-and-removing-servers) |
@@ -171,7 +174,7 @@ def describe(title: str, thing: Any) -> Iterator[str]:
         yield f"`{name}{signature(thing.__init__)}`"
     if words := docstring(thing):
         # The lines of `Args:` become a list.
-        yield re.sub(r"(?m)^    (\w+):", r"- `\1`:", words.replace("Args:\n", ""))
+        yield re.sub(r"(?m)^    (\w+(?:, \w+)*):", r"- `\1`:", words.replace("Args:\n", ""))
     if thing is Config:
         yield "It is frozen, and its keywords and fields are the [flags](#polybeast)."
         yield "It holds no preset's values until a run has it: read those from `learner.config`."
