@@ -10,6 +10,7 @@ from support.commands import TESTS, env_server, run
 import torchbeast
 from torchbeast import polybeast
 from torchbeast.__main__ import main
+from torchbeast.settings import recipe
 
 ROOT, DOCS = TESTS.parent, TESTS.parent / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
@@ -35,7 +36,8 @@ EXAMPLES = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize("code", EXAMPLES)
-def test_an_example_trains(code, capsys):
+def test_an_example_trains(code, capsys, monkeypatch):
+    monkeypatch.setitem(recipe.BASE, "total_steps", 20_000)  # For those that give none.
     exec(code, {"__name__": "__main__"})
     assert "Learning finished" in capsys.readouterr().err
 

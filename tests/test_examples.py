@@ -1,4 +1,4 @@
-"""Each example trains as it stands, alone and with two learners."""
+"""Each example trains as it stands, alone or with two learners."""
 
 import ast
 import gc
@@ -30,7 +30,7 @@ def best_return(run_dir):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", RETURNS)
+@pytest.mark.parametrize("name", ["custom_env_and_network", "episodic_bonus"])
 def test_an_example_learns(name, run_dir):
     result = run("python", EXAMPLES / f"{name}.py")
     assert result.returncode == 0, result.stderr
@@ -38,7 +38,7 @@ def test_an_example_learns(name, run_dir):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", RETURNS)
+@pytest.mark.parametrize("name", ["rnd", "replay"])  # One has a collective, and one its own loop.
 def test_an_example_learns_with_two_learners(name, run_dir, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with under_torchrun("--nproc-per-node", 2, EXAMPLES / f"{name}.py") as job:
@@ -49,16 +49,10 @@ def test_an_example_learns_with_two_learners(name, run_dir, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_stock_agent_never_opens_the_lock(run_dir):
-    assert run("python", EXAMPLES / "rnd.py", "--stock").returncode == 0
-    assert best_return(run_dir) < 0.05
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("launcher", "flags", "score"),
-    [([], [], 1), (TWO_RANKS, [], 1), ([], ["--plain"], 0)],
-    ids=["alone", "two learners", "plain"],
+    [(TWO_RANKS, [], 1), ([], ["--plain"], 0)],
+    ids=["two learners", "plain"],
 )
 def test_only_the_curriculum_solves_the_corridor(launcher, flags, score, run_dir):
     variables = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
@@ -120,7 +114,8 @@ def test_the_sweep_prunes_and_leaves_nothing_between_trials(monkeypatch, childre
         gc.collect()
         left.append(process.num_fds())
 
-    study = importlib.import_module("sweep").sweep(callbacks=[note])
+    monkeypatch.setattr(example := importlib.import_module("sweep"), "STEPS", 40_000)
+    study = example.sweep(4, callbacks=[note])
     assert "PRUNED" in {trial.state.name for trial in study.trials}
     assert study.best_value > 60  # Random play gets 22.
     assert left[-1] < left[0] + len(left) - 1

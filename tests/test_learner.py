@@ -26,6 +26,7 @@ QUICK_LEARNING = {"num_actors": 32, "batch_size": 32, "unroll_length": 8, "learn
     ],
     ids=["cpu", "cuda"],
 )
+@pytest.mark.plain
 @pytest.mark.parametrize(("wait", "use_lstm"), [(0, False), (2, True)], ids=["reflex", "memory"])
 def test_learns_to_repeat_a_cue(small, wait, use_lstm, disable_cuda):
     settings = small | QUICK_LEARNING | {"use_lstm": use_lstm, "disable_cuda": disable_cuda}

@@ -16,7 +16,7 @@ from support.syncing import weights_of
 import torchbeast
 
 # Minibatches draw random numbers in the learner, and the normalisers depend on every step.
-SETTINGS = {"deterministic": True, "num_actors": 11, "batch_size": 6, "minibatches": 2}
+SETTINGS = {"deterministic": True, "num_actors": 11, "batch_size": 6, "minibatches": 2, "epochs": 1}
 SETTINGS |= {"normalize_observations": True, "normalize_returns": True, "use_lstm": True}
 
 

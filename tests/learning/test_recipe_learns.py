@@ -91,6 +91,7 @@ def test_an_own_loss_learns_from_rewards_in_their_units(config):
 
 
 def test_a_loop_may_update_on_single_columns(config):
+    config |= {"epochs": 1}
     with torchbeast.Learner(cartpole, config=torchbeast.Config(**config)) as learner:
         for rollout in learner.rollouts():
             for column in range(len(rollout.env_id)):
