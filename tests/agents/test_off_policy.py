@@ -14,7 +14,7 @@ from support.checks import take_until_each_env_has
 import torchbeast
 from torchbeast.__main__ import main
 
-SMALL = {"hidden_sizes": [32], "sample_size": 32, "min_steps": 100}
+SMALL = {"hidden_sizes": [32], "sample_size": 32, "min_steps": 100, "samples_per_insert": 8}
 
 
 class Detour(gymnasium.Env):

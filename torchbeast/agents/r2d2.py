@@ -23,7 +23,7 @@ class R2D2(torchbeast.Agent):
     Args:
         hidden_sizes: the widths of the dense layers.
         core_kwargs: the arguments of the core.
-        sample_size: the items in one sample of the replay: by default 128 steps, or 16 columns.
+        sample_size: the items in one sample of the replay: by default 256 steps, or 16 columns.
         target_rate: how far the target network moves towards the other at each step.
         epsilon: that of env 0, which explores the most.
         replay_steps, replay_gigabytes, samples_per_insert, min_steps, n_step, priority_exponent:
@@ -38,11 +38,11 @@ class R2D2(torchbeast.Agent):
         hidden_sizes: Sequence[int] = (128, 128),
         core_kwargs: Mapping[str, int] | None = None,
         sample_size: int | None = None,
-        target_rate: float = 0.02,
+        target_rate: float = 0.05,
         epsilon: float = 0.4,
         replay_steps: int | None = None,
         replay_gigabytes: float | None = None,
-        samples_per_insert: float = 8,
+        samples_per_insert: float = 32,
         min_steps: int = 1000,
         n_step: int = 3,
         priority_exponent: float = 0.6,
@@ -54,7 +54,7 @@ class R2D2(torchbeast.Agent):
                 "--agent sac."
             )
         has_core = config.core != "none"
-        self.sample_size = sample_size or (16 if has_core else 128)
+        self.sample_size = sample_size or (16 if has_core else 256)
         self.target_rate, self.epsilon = target_rate, epsilon
         options = {"size": hidden_sizes[-1], **(core_kwargs or {})}
         core = torchbeast.make_core(config.core, hidden_sizes[-1], **options)

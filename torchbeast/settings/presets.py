@@ -77,7 +77,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "learning_rate": 0.003,
     },
     "sac": {**_OFF_POLICY, "num_actors": 8, "batch_size": 8, "unroll_length": 8},
-    "r2d2": {**_OFF_POLICY, "discounting": 0.995},
+    "r2d2": {**_OFF_POLICY, "learning_rate": 0.002},
     # The Atari values of the IMPALA paper (Espeholt et al. 2018). Not verified by a full run.
     "atari": {
         **_ATARI_OF_IMPALA,
