@@ -74,7 +74,7 @@ def _train_one(
         gymnasium.registry.update({task.id: task for task in env if isinstance(task, EnvSpec)})
         env = [task.id if isinstance(task, EnvSpec) else task for task in env]
     learner = train(env, agent, Config(**settings | {"rendezvous": rendezvous}))
-    policies, parts = learner._run.policies, []
+    policies, parts = list(learner._run.policies), []
     for own in (policy.updater.agent for policy in policies):
         torch.save(own.state_dict() if learner.rank == 0 else {}, weights := io.BytesIO())
         parts.append((own.observation_space, own.action_space, weights.getvalue()))

@@ -165,6 +165,12 @@ def poisoned(env, action):
         (envs.Counter, {}, "needs Gymnasium's vector API, but the Counter from .* has no num_envs"),
         ("CartPole-v1", {}, "is a ndarray, not a tensor. Drop --vector_env tensor"),
         (lambda: CashOut(), {}, "makes 32 envs, but this learner needs 4"),
+        (changed(auto_reset=False), {}, "Give it auto_reset=True"),
+        (
+            changed(reset=lambda env, seed: (env.seen, {"log": {}})),
+            {"info_keys": "log"},
+            "must be a",
+        ),
         (changed(metadata={}), {}, "does not say when its envs reset"),
         (changed(mode=gymnasium.vector.AutoresetMode.SAME_STEP), {}, "resets on the same step"),
         (changed(single_observation_space=tensor_envs.Box((5,))), {}, r"is \[4, 4\], but its"),
@@ -192,3 +198,18 @@ def test_a_vector_env_of_tensors_is_told_of_the_flag(small):
 
     run_dir = torchbeast.train(Tensors, total_steps=20, **small).run_dir
     assert "give polybeast --vector_env tensor" in (run_dir / "out.log").read_text()
+
+
+def test_an_ids_time_limit_reaches_its_batch(tensor, monkeypatch):
+    limits = []
+
+    def make(num_envs, device, max_episode_steps=None):
+        limits.append(max_episode_steps)
+        return Counters(num_envs, device)
+
+    spec = gymnasium.envs.registration.EnvSpec(
+        "Batch-v0", vector_entry_point=make, max_episode_steps=7
+    )
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    torchbeast.train(spec.id, total_steps=10, **tensor)
+    assert limits == [7]

@@ -79,6 +79,9 @@ def test_acting_equals_learning(make_learner, name, precision):
 
 def test_use_lstm_is_core_lstm_and_a_resume_keeps_the_core(small):
     assert torchbeast.Config(use_lstm=True) == torchbeast.Config(core="LSTM")
+    plain = torchbeast.Config()
+    assert plain.model_copy(update={"use_lstm": True}).core == "lstm"
+    assert torchbeast.Config(**plain.model_dump() | {"use_lstm": True}).core == "lstm"
     run = {"env": envs.Counter, "xpid": "run", **small}
     torchbeast.train(core="gru", total_steps=20, agent_kwargs={"core_kwargs": {"size": 7}}, **run)
     assert torchbeast.train(total_steps=60, **run).agent.core.cells[0].hidden_size == 7

@@ -162,6 +162,7 @@ def test_without_its_replay_a_run_says_so_and_refills(sac, harm, changes, words)
     [
         ({"agent_kwargs": {"replay_steps": 10**12}}, r"replay would take [\d,]{6}\.\d GB of the"),
         ({"agent_kwargs": {"steps": 5}}, "it takes hidden_sizes"),
+        ({"agent_kwargs": {"actor_every": 0}}, "actor_every start at 1"),
         ({"env": "CartPole-v1"}, "SAC takes Box actions"),
         ({"agent": "r2d2"}, "R2D2 takes one Discrete action"),
         ({"agent": "ppo"}, "give sac, r2d2, or your module:Name"),

@@ -91,9 +91,11 @@ def with_two(rendezvous, settings):
         on_fixed_rollouts(settings | {"shard": True}, rank, 2)
     except torchbeast.UsageError as error:
         results["shard"] = str(error)
-    sac = {"hidden_sizes": [8], "sample_size": 8, "samples_per_insert": 2, "min_steps": 10}
+    sac = {"hidden_sizes": [8], "sample_size": 8, "samples_per_insert": 2, "min_steps": 25}
     settings |= {"env": "Pendulum-v1", "agent": "sac", "agent_kwargs": sac, "total_steps": 10**6}
-    for name, more in {"summed": {}, "resumed": {}, "local": {"sync_every": 2}}.items():
+    for name, more in {"summed": {}, "resumed": {}, "lost": {}, "local": {"sync_every": 2}}.items():
+        if name == "lost" and rank == 1:
+            (settings["savedir"] / "run0" / "replay-1.tar").unlink()
         config = torchbeast.Config(**settings | more, xpid=f"run{len(more)}")
         with torchbeast.Learner(config=config) as learner:
             held = learner.agent.replay.num_steps
@@ -121,7 +123,7 @@ def test_two_learners_give_the_joined_batchs_step_for_each_optimizer(two):
 
 @pytest.mark.slow
 def test_two_learners_of_sac_stay_equal_when_one_leaves_and_each_resumes_its_replay(two):
-    for name in ("summed", "resumed"):
+    for name in ("summed", "resumed", "lost"):
         torch.testing.assert_close(two[0][name][0], two[1][name][0], rtol=0, atol=0)
         assert two[0][name][0]["critic_steps"] > 10
     one, other = (
@@ -130,6 +132,7 @@ def test_two_learners_of_sac_stay_equal_when_one_leaves_and_each_resumes_its_rep
     torch.testing.assert_close(one, other, rtol=0, atol=0)
     assert [rank["summed"][1:] for rank in two] == [(0, 60), (0, 30)]
     assert [rank["resumed"][1] for rank in two] == [60, 30]
+    assert [rank["lost"][1] > 0 for rank in two] == [True, False]
 
 
 def test_each_optimizer_follows_the_schedule_and_set_keeps_their_ratio(make_learner):

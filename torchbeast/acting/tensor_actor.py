@@ -95,7 +95,9 @@ class TensorActor:
         storage = unroll_length + 1, 2 * count + batch_size
         with as_acting(torch.no_grad):
             self._layout = Layout(self._copy.agent, spec.spaces, device, False, storage)
-            self._state = optree.tree_map(torch.clone, self._copy.agent.initial_state(count))
+            self._state = optree.tree_map(
+                torch.clone, to_device(self._copy.agent.initial_state(count), device)
+            )
         ids = torch.tensor(envs.env_ids, device=device)
         self._seen_ids = ids if spec.is_training else torch.full_like(ids, last_env_id(spec.agent))
         self._columns = _Columns(ids, unroll_length)

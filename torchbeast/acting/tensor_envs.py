@@ -66,8 +66,8 @@ class TensorEnvs:
             self._inspect(factory.takes_num_envs)
             with self._calling("reset"):
                 observation, info = self._env.reset(seed=seed, **self._reset_arguments())
-            at_reset = {key: torch.as_tensor(info.get(key, 0)) for key in config.info_keys}
-            self._info_shapes = [(key, tuple(it.shape[1:])) for key, it in at_reset.items()]
+            shapes = {key: getattr(info.get(key), "shape", ()) for key in config.info_keys}
+            self._info_shapes = [(key, tuple(shape[1:])) for key, shape in shapes.items()]
             self.first_seen = self._read(observation, info)
             self._env_device = part_of(observation, self._paths[0], self._leaves[0]).device
         except BaseException:
@@ -145,6 +145,9 @@ class TensorEnvs:
                 'metadata["autoreset_mode"] to a gymnasium.vector.AutoresetMode. For ManiSkill, '
                 "wrap the env in ManiSkillVectorEnv."
             )
+        # ManiSkill's names the same mode either way.
+        if getattr(env, "auto_reset", True) is False:
+            raise UsageError(f"--env {self._name} never resets its envs. Give it auto_reset=True.")
         self.mode = AutoresetMode(mode)
 
     def _reset_arguments(self) -> dict[str, Any]:

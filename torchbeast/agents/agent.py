@@ -134,8 +134,8 @@ class Agent(nn.Module):
         return reward if self.normalizers is None else self.normalizers.reward(reward)
 
     def standardized(self, step: Step) -> Step:
-        """`step` as `forward` gets it, for the layers that you run outside `forward`."""
-        if self.normalizers is None or not self.normalizers.observations:
+        """A rollout's `step` as `forward` and `act` get it, for layers that run outside those."""
+        if self._is_given_standardized or not (self.normalizers and self.normalizers.observations):
             return step
         return step._replace(observation=self.normalizers.observation(step.observation))
 
@@ -233,9 +233,7 @@ def _hidden_matrices(agent: Agent) -> list[Tensor]:
 
 
 def normalized_forward(agent: Any, step: Step, *arguments: Any, **options: Any) -> Any:
-    if not agent._is_given_standardized:
-        step = Agent.standardized(agent, step)
-    return type(agent).forward(agent, step, *arguments, **options)
+    return type(agent).forward(agent, Agent.standardized(agent, step), *arguments, **options)
 
 
 def _normalized_act(agent: Any, step: Step, *arguments: Any, **options: Any) -> Any:

@@ -54,6 +54,10 @@ class R2D2(torchbeast.Agent):
                 "--agent sac."
             )
         has_core = config.core != "none"
+        if config.critic_keys:
+            raise torchbeast.UsageError("R2D2 acts by its critic. Drop --critic_keys.")
+        if not hidden_sizes or (core_kwargs and not has_core):
+            raise torchbeast.UsageError("R2D2 needs hidden_sizes, and --core for any core_kwargs.")
         self.sample_size = sample_size or (16 if has_core else 256)
         self.target_rate, self.epsilon = target_rate, epsilon
         options = {"size": hidden_sizes[-1], **(core_kwargs or {})}

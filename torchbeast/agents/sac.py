@@ -46,6 +46,10 @@ class SAC(torchbeast.Agent):
                 f"SAC takes Box actions and no --core, not {action_space} and --core "
                 f"{config.core}. Use the stock agent, or --agent r2d2."
             )
+        if min(*hidden_sizes or [0], sample_size, actor_every) < 1:
+            raise torchbeast.UsageError(
+                "SAC's hidden_sizes, sample_size and actor_every start at 1."
+            )
         self.sample_size, self.actor_every, self.target_rate = sample_size, actor_every, target_rate
         self.encoder = torchbeast.Encoder(observation_space, ())
         self.torso = _layers(self.encoder.size, hidden_sizes)

@@ -28,8 +28,10 @@ class Buckets:
         num_integers: int,
         bucket_bytes: int,
         in_bfloat16: bool,
+        name: str = "an update",
     ) -> None:
-        self._channel = channel
+        """The check of collectives compares the ranks' `name`."""
+        self._channel, self._name = channel, name
         self._ends = list(itertools.accumulate((tensor.numel() for tensor in like), initial=0))
         size, tail_size = self._ends[-1], num_integers * len(_BYTE_WEIGHTS)
         device = like[0].device if like else channel.device
@@ -70,7 +72,7 @@ class Buckets:
             self._works.append(work)
 
     def _describe(self, index: int) -> str:
-        return f"an update's sync (bucket {index}, of {len(self._buckets[index])} values)"
+        return f"{self._name}'s sync (bucket {index}, of {len(self._buckets[index])} values)"
 
 
 # Takes `like` and `num_integers`.

@@ -1,7 +1,7 @@
 """The stock `resnet` and `nature` networks, and the loss's terms, with their 2019 signatures."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -9,9 +9,16 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from torchbeast.agents.actor_critic import ActorCritic
+from torchbeast.agents.cores import LSTMCore
 from torchbeast.agents.data import Step
 from torchbeast.agents.distributions import Categorical
 from torchbeast.settings.config import Config
+
+
+class _PlainLSTM(LSTMCore):
+    """A subclass of a 2019 network calls its `core` as torch's."""
+
+    forward = nn.LSTM.forward  # type: ignore[assignment]
 
 
 class _OldSignatures(ActorCritic):
@@ -20,6 +27,8 @@ class _OldSignatures(ActorCritic):
         super().__init__(frames, spaces.Discrete(num_actions), config)
         self.observation_shape, self.num_actions = shape, num_actions
         self.use_lstm = config.use_lstm
+        if self.core is not None:
+            self.core.__class__ = _PlainLSTM
         self.policy = nn.Linear(self.policy.in_features, num_actions)  # type: ignore[assignment]
 
     def initial_state(self, batch_size: int = 1) -> Any:
@@ -36,7 +45,9 @@ class _OldSignatures(ActorCritic):
         if self.core is None:
             state = ()
         else:
-            hidden, state = self.core(hidden, first, _transposed(state))
+            hidden, state = LSTMCore.forward(
+                cast(LSTMCore, self.core), hidden, first, _transposed(state)
+            )
             state = _transposed(state)
         logits: Any = self.policy(hidden)
         action = Categorical(logits).sample() if self.training else logits.argmax(-1)

@@ -194,6 +194,11 @@ class EnvFactory:
             if isinstance(spec := target, EnvSpec):
                 target = _creator_of(spec.vector_entry_point or spec.entry_point)
                 defaults = {name: it for name, it in spec.kwargs.items() if name not in offers}
+                if spec.additional_wrappers:
+                    raise UsageError(f"--env {spec.id} has wrappers, which a batch cannot take.")
+                # As `gymnasium.make_vec` passes it. A creator that takes none is refused below.
+                if spec.max_episode_steps:
+                    defaults["max_episode_steps"] = spec.max_episode_steps
             assert callable(target)
             return target(**self._arguments(target, offers, defaults))
 

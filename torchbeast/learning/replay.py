@@ -138,7 +138,8 @@ class Replay(nn.Module):
             self._allocate(rollout)
         assert held.store
         assert held.tree
-        held.device, held.inserted = rollout.valid.device, held.inserted + int(valid.sum())
+        held.device, count = rollout.valid.device, int(valid.sum())
+        held.inserted, held.seen = held.inserted + count, held.seen + count
         slots = held.store.add(rollout)
         # Of a rollout wider than the store, only the last columns stay.
         valid = valid[:, -len(slots) :].T
@@ -152,15 +153,23 @@ class Replay(nn.Module):
         It is a collective: call it from `Agent.update`. Acting waits while the learner works, so
         the ratio of samples to inserts is the same on any machine.
         """
+        _check_above(0, int, batch_size=batch_size)
         held, learners = self._held, self._held.learners or world()
         length = held.store.length if held.store and self._has_columns else 1
-        counts = torch.tensor([held.inserted, not (held.tree and held.tree.total)])
-        is_summed = held.agrees and learners.size > 1
-        totals = learners.all_reduce(counts) if is_summed else counts * learners.size
-        inserted, empty_ones = totals.tolist()
-        held.inserted, held.seen = 0, held.seen + inserted
-        if held.seen >= self.min_steps and not empty_ones:
-            held.owed += inserted * self.samples_per_insert
+        is_filling = held.seen * learners.size < self.min_steps or not (
+            held.tree and held.tree.total
+        )
+        earned, held.inserted = held.inserted * self.samples_per_insert, 0
+        if held.agrees and learners.size > 1:
+            # Only rank 0's remainder counts: after a resume, the ranks' files may differ.
+            own = [earned, held.owed * (learners.rank == 0), is_filling]
+            earned, held.owed, is_filling = learners.all_reduce(
+                torch.tensor(own, dtype=torch.float64)
+            ).tolist()
+        else:
+            earned *= learners.size
+        if not is_filling:
+            held.owed += earned
             count, held.owed = divmod(held.owed, batch_size * length)
             yield from (self.sample(batch_size) for _ in range(int(count)))
 
@@ -265,7 +274,7 @@ class _Held:
         self.learners: Group | None = None
         self.agrees, self.device = True, torch.device("cpu")
         self.inserted = 0  # Valid steps of this learner, since the last `batches`.
-        self.seen = 0  # Those of all learners before that.
+        self.seen = 0  # And since the start.
         self.owed = 0.0  # Steps to draw, which were too few for a batch.
         self.highest = 1.0
 

@@ -97,14 +97,15 @@ def sync_optimizers(
             make_parameters(), tally, buckets, weights, channel.size, config.sync_every
         )
 
-    def reducer_of(optimizer: Optimizer) -> Reducer:
+    def reducer_of(name: str, optimizer: Optimizer) -> Reducer:
         if not has_own_update:
             return reducer
         if isinstance(reducer, SummedGradients):
-            return SummedGradients(_parameters_of(optimizer), NoTally(), buckets)
+            named = functools.partial(buckets, name=f"the optimiser {name}".strip())
+            return SummedGradients(_parameters_of(optimizer), NoTally(), named)
         return LocalGradients(_parameters_of(optimizer), NoTally(), channel.size)
 
-    return reducer, {name: SyncedOptimizer(it, reducer_of(it)) for name, it in made.items()}
+    return reducer, {name: SyncedOptimizer(it, reducer_of(name, it)) for name, it in made.items()}
 
 
 def _by_name(made: Any, has_own_update: bool) -> dict[str, Optimizer]:

@@ -53,6 +53,7 @@ class Replays:
         if not self._replays:
             return
         about = {"format_version": FORMAT_VERSION, "step": step, "flags": flags}
+        about["learners"] = self._learners.size
         replays = {name: it._to_saved() for name, it in self._replays.items()}
         # Another host has no run directory yet. If this fails, the next line says why.
         with contextlib.suppress(OSError):
@@ -87,6 +88,8 @@ class Replays:
         ]
         if not all(fits):
             return f"does not fit this agent's replay, or its --unroll_length, {refills}"
+        if (before := saved["learners"]) > self._learners.size:
+            return f"is one of {before} learners' files, and the steps in the others are left out"
         # A kill between the two files leaves the replay one save behind.
         return f"lacks the steps after {saved['step']}" if saved["step"] < step else None
 

@@ -4,7 +4,7 @@ import decimal
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self, get_origin
 
 import pydantic
@@ -431,15 +431,24 @@ class Config(
 
     def __init__(self, /, **settings: Any) -> None:
         super().__init__(**settings)
-        # Either of these sets the other, so that both lie on top of a saved run's.
-        given, fields = self.model_fields_set, vars(self)
-        if "core" not in given:
+        self._join_core_and_use_lstm(settings)
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        (copy := super().model_copy(update=update, deep=deep))._join_core_and_use_lstm(update or {})
+        return copy
+
+    def _join_core_and_use_lstm(self, given: Mapping[str, Any]) -> None:
+        """Either sets the other, so that both lie on top of a saved run's."""
+        if not given.keys() & {"core", "use_lstm"}:
+            return
+        fields = vars(self)
+        if "core" not in given or (self.use_lstm and self.core == "none" and "use_lstm" in given):
             fields["core"] = "lstm" if self.use_lstm else "none"
         elif "use_lstm" not in given:
             fields["use_lstm"] = self.core == "lstm"
         elif self.use_lstm != (self.core == "lstm"):
             raise UsageError(f"--use_lstm contradicts --core {self.core}. Give only --core.")
-        given.update(("core", "use_lstm") if given & {"core", "use_lstm"} else ())
+        self.model_fields_set.update(("core", "use_lstm"))
 
     @property
     def players(self) -> tuple[str, ...]:
