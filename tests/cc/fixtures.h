@@ -114,7 +114,8 @@ class Rig {
                          steps_.arrays(),
                          {bytes_of(state_)},
                          {bytes_of(action_), bytes_of(log_prob_)},
-                         {bytes_of(next_state_)}},
+                         {bytes_of(next_state_)},
+                         {}},
                         {}}}) {}
 
   ActorPool& pool() { return pool_; }

@@ -18,7 +18,7 @@ struct BatchArrays {
   std::vector<MutableBytes> state;
   std::vector<MutableBytes> answers;  // Written by the agent.
   std::vector<MutableBytes> next_state;
-  std::vector<MutableBytes> env_id = {};  // One int64 array for the pool to write, or none.
+  std::vector<MutableBytes> env_id;  // One int64 array for the pool to write, or none.
 };
 
 // What an env reports for one row.
