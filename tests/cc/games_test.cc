@@ -20,6 +20,7 @@ struct Seat {
               bytes_of(steps.reward), bytes_of(steps.first)},
              {},
              {bytes_of(action), bytes_of(log_prob)},
+             {},
              {}},
             {0, 1}};
   }
