@@ -149,7 +149,7 @@ def test_a_resume_applies_a_changed_setting_or_refuses_it_by_name(make_learner):
     with make_learner(envs.Counter, xpid="run") as first:
         update(first, 3)
     files = {path: path.read_bytes() for path in first.run_dir.rglob("*.*")}
-    with pytest.raises(torchbeast.UsageError, match="--use_lstm cannot change"):
+    with pytest.raises(torchbeast.UsageError, match="--core cannot change from none to lstm"):
         make_learner(None, xpid="run", use_lstm=True)
     with pytest.raises(torchbeast.UsageError, match="does not fit this agent"):
         make_learner(envs.Cue, xpid="run")

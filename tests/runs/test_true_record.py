@@ -249,7 +249,8 @@ def flags(text):
     ],
 )
 def test_a_flag_means_what_was_meant(text, meant):
-    assert list(flags(text).model_dump(exclude_unset=True).values()) == [meant]
+    given = flags(text).model_dump(exclude_unset=True, exclude={"core"})  # --use_lstm sets it.
+    assert list(given.values()) == [meant]
 
 
 def test_a_flag_that_is_unclear_says_why(tmp_path):

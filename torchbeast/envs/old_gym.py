@@ -110,7 +110,8 @@ def convert_space(space: Any) -> Any:
         return space
     match type(space).__name__:
         case "Box":
-            bounds = (np.full(space.shape, it, space.dtype) for it in (space.low, space.high))
+            shape = getattr(space, "shape", np.shape(space.low))  # mjlab's bounds are scalars.
+            bounds = (np.full(shape, it, space.dtype) for it in (space.low, space.high))
             return spaces.Box(next(bounds), next(bounds), dtype=space.dtype)
         case "Discrete":
             return spaces.Discrete(space.n, start=getattr(space, "start", 0))
