@@ -169,3 +169,19 @@ def test_a_run_with_players_plays_as_it_did_and_resumes_with_its_snapshots(tmp_p
     assert "missing" not in (run_dir / "out.log").read_text()
     rollouts = (sum(it["rollouts"] for it in each["policies"].values()) for each in (after, before))
     assert next(rollouts) == next(rollouts) + 1
+
+
+def test_a_run_with_named_optimizers_resumes_with_them_and_its_replay(tmp_path):
+    run_dir = shutil.copytree(RELEASED / "2" / "sac", tmp_path / "sac")
+    config = torchbeast.Config(savedir=tmp_path, xpid="sac", total_steps=1000, disable_cuda=True)
+    with torchbeast.Learner(config=config) as learner:
+        learner.save()
+    before, after = (torch.load(at / "model.tar") for at in (RELEASED / "2" / "sac", run_dir))
+    assert len(before["optimizers"]) > 1
+    for name, saved in before["optimizers"].items():
+        states = (it["optimizer_state_dict"]["state"] for it in (saved, after["optimizers"][name]))
+        torch.testing.assert_close(*states, rtol=0, atol=0)
+    before, after = (torch.load(at / "replay-0.tar") for at in (RELEASED / "2" / "sac", run_dir))
+    leaves = (it["replays"]["replay"]["leaves"] for it in (before, after))
+    torch.testing.assert_close(*leaves, rtol=0, atol=0)
+    assert "WARNING" not in (run_dir / "out.log").read_text()
