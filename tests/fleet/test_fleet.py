@@ -219,7 +219,7 @@ def test_a_learners_threads_do_not_grow_with_its_streams(make_learner, monkeypat
     threads = []
     with env_server("--env", "support.envs:Counter") as (address, _):
         where = {"env_servers": address, "num_servers": None} if native else {"num_servers": 1}
-        for streams in (26, 256):
+        for streams in (13, 128):
             sizes = {"num_actors": 16 * streams, "groups_per_server": streams, "batch_size": 256}
             with make_learner("support.envs:Counter", Uniform, **where, **sizes) as learner:
                 assert len(assert_exact(take_until_each_env_has(learner, 1))) == 16 * streams

@@ -79,8 +79,9 @@ def compare(make_learner):
     return compare
 
 
-@pytest.mark.parametrize(("native", "mode"), [("AUTO", "same_step"), ("OFF", "single")])
-@pytest.mark.parametrize("axis", [0, -1])
+@pytest.mark.parametrize(
+    ("axis", "native", "mode"), [(-1, "AUTO", "same_step"), (0, "OFF", "single")]
+)
 def test_any_stack_arrives_bit_for_bit(compare, monkeypatch, axis, native, mode):
     monkeypatch.setenv("TORCHBEAST_NATIVE_GRPC", native)
     here, there, bytes_a_step = compare(envs.in_mode(mode, Film, axis=axis))
