@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from torchbeast import ActorCritic, Config, Step
 from torchbeast.collective.buckets import Buckets
-from torchbeast.collective.joining import open_channel, world
+from torchbeast.collective.joining import Terms, open_channel, world
 from torchbeast.collective.launch import launch
 from torchbeast.collective.meeting import read_ranks
 from torchbeast.collective.reducers import SummedGradients
@@ -73,7 +73,7 @@ def _measure_on_rank(name: str, seconds: float, rendezvous: str) -> dict[str, fl
     ranks, config, one = read_ranks("RANK", "WORLD_SIZE"), Config(), torch.ones(())
     assert ranks
     meeting = StoreMeeting(rendezvous, *ranks, timeout=60)
-    with open_channel(meeting, "gloo", torch.device("cpu"), 60, checks=False) as channel:
+    with open_channel(meeting, "gloo", torch.device("cpu"), Terms(60)) as channel:
         alone, ours = _Loss(name), _Loss(name)
         bucket_bytes = int(config.bucket_megabytes * 2**20)
         buckets = functools.partial(Buckets, channel, bucket_bytes=bucket_bytes, in_bfloat16=False)

@@ -18,7 +18,15 @@ import torchbeast
 from torchbeast.compat.flags import FLAGS
 from torchbeast.protocol import messages
 from torchbeast.runs import checkpoints, metadata, replays
-from torchbeast.settings.commands import CompareCommand, EvalCommand, ExportCommand, PlotCommand
+from torchbeast.settings.commands import (
+    CompareCommand,
+    EvalCommand,
+    ExportCommand,
+    LaunchCommand,
+    PlotCommand,
+    RendezvousCommand,
+    SlurmCommand,
+)
 from torchbeast.settings.config import Config, ServerConfig, Settings
 from torchbeast.settings.flags import flag_groups
 from torchbeast.settings.presets import PRESETS
@@ -58,6 +66,13 @@ COMMANDS: dict[str, tuple[type[Settings], str]] = {
     "torchbeast plot RUN...": (PlotCommand, "Draws [learning curves](trained.md#plots)."),
     "torchbeast compare RUN...": (CompareCommand, "[Compares](trained.md#comparing-runs) runs."),
     "torchbeast export RUN": (ExportCommand, "[Exports](trained.md#export) a policy."),
+    "torchbeast launch COMMAND...": (
+        LaunchCommand,
+        "Runs this host's learners, in a job "
+        "whose [hosts come and go](clusters.md#learners-that-come-and-go).",
+    ),
+    "torchbeast rendezvous": (RendezvousCommand, "Is where the hosts of such a job meet."),
+    "torchbeast slurm COMMAND...": (SlurmCommand, "Runs a [Slurm job](clusters.md#slurm)."),
 }
 
 # A constructor also sets attributes that are private, so the public ones must be named.

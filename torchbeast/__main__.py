@@ -1,27 +1,42 @@
-"""Works on a run directory. Each command imports its work late, so that --help does not wait."""
+"""The `torchbeast` command. Each part imports its work late, so that --help does not wait."""
 
 import json
+import os
 import sys
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from torchbeast.errors import UsageError, did_you_mean
-from torchbeast.settings.commands import CompareCommand, EvalCommand, ExportCommand, PlotCommand
+from torchbeast.settings.commands import (
+    CompareCommand,
+    EvalCommand,
+    ExportCommand,
+    LaunchCommand,
+    PlotCommand,
+    RendezvousCommand,
+    SlurmCommand,
+)
 from torchbeast.settings.flags import (
     describe_build,
     exit_on_error,
+    parse_flags,
+    parse_flags_and_command,
     parse_flags_and_runs,
     stdout_to_stderr,
 )
 
-_USAGE = """usage: torchbeast COMMAND RUN [--FLAG VALUE ...]
+_USAGE = """usage: torchbeast COMMAND [RUN] [--FLAG VALUE ...]
 
 commands:
   eval        plays episodes or games, reports their results, and can record a --video
   plot        draws the learning curves of one or more runs
   compare     prints a table of their scores, over seeds
   export      writes the policy as a torch.export program
+  launch      runs a training command on this host, in a job whose hosts may come and go
+  rendezvous  is the place where the hosts of such jobs meet
+  slurm       runs a training command, and env servers, on the nodes of a Slurm job
 
 options:
   -h, --help  show this help message and exit
@@ -34,6 +49,7 @@ RUN is a run directory, its --xpid, or a checkpoint such as RUN/best.tar.
 def main(argv: Sequence[str] | None = None) -> None:
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     commands = {"eval": _evaluate, "plot": _plot, "compare": _compare, "export": _export}
+    commands |= {"launch": _launch, "rendezvous": _host_rendezvous, "slurm": _run_slurm_job}
     with exit_on_error("torchbeast"):
         if name in ("-h", "--help"):
             print(_USAGE)
@@ -148,6 +164,56 @@ def _export(arguments: Sequence[str]) -> None:
     from torchbeast.trained.export import export_run
 
     print(export_run(run, command))
+
+
+def _launch(arguments: Sequence[str]) -> None:
+    about = "Runs COMMAND as this host's learners, and again whenever a host joins or leaves."
+    flags, command = parse_flags_and_command(LaunchCommand, "torchbeast launch", about, arguments)
+    address = _store_address(flags.rendezvous, "--rendezvous")
+
+    import torch
+
+    from torchbeast.collective.elastic import Limits, take_part
+    from torchbeast.collective.rendezvous import Job
+
+    fewest, most = map(int, flags.hosts.split(":"))
+    job, count = Job(*address, flags.job, fewest, most), torch.cuda.device_count() or 1
+    limits = Limits(flags.collective_timeout, flags.max_restarts)
+    sys.exit(take_part(command, job, flags.num_learners or count, limits))
+
+
+def _host_rendezvous(arguments: Sequence[str]) -> None:
+    about = "Lets the hosts of `torchbeast launch` meet, until it is stopped. It holds no run."
+    flags = parse_flags(RendezvousCommand, "torchbeast rendezvous", about, arguments)
+    address = _store_address(flags.address, "--address")
+
+    from torchbeast.collective.store_meeting import host_store
+
+    host_store(*address)
+    print(f"Rendezvous listening on {flags.address}", flush=True)
+    threading.Event().wait()  # A signal ends it.
+
+
+def _run_slurm_job(arguments: Sequence[str]) -> None:
+    about = (
+        "In a script for sbatch: runs COMMAND as the job's learners, and requeues it if need be."
+    )
+    flags, command = parse_flags_and_command(SlurmCommand, "torchbeast slurm", about, arguments)
+
+    from torchbeast.slurm import run_job
+
+    sys.exit(run_job(command, flags.num_learners))
+
+
+def _store_address(typed: str | None, flag: str) -> tuple[str, int]:
+    # torch would print a C++ stack for each connection that ends. It reads this as it is imported.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+
+    from torchbeast.collective.store_meeting import split_tcp_url
+
+    if not (address := split_tcp_url(f"tcp://{(typed or '').strip().removeprefix('tcp://')}")):
+        raise UsageError(f"Give {flag} HOST:PORT, such as head:29400.")
+    return address
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ import functools
 import itertools
 import logging
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import torch
 from gymnasium.spaces import Tuple
@@ -33,6 +32,7 @@ from torchbeast.agents.precision import in_bfloat16
 from torchbeast.collective.channel import Channel
 from torchbeast.collective.group import gather_json
 from torchbeast.collective.joining import (
+    Terms,
     check_same_model,
     choose_device,
     open_channel,
@@ -53,10 +53,12 @@ from torchbeast.runs.checkpoints import (
     check_loadable,
     share_checkpoint,
 )
+from torchbeast.runs.copies import Opened, copy_newest, open_on_each_disk, take_over
 from torchbeast.runs.decision import StopDecision
-from torchbeast.runs.directory import CHECKPOINT, RunDirectory
+from torchbeast.runs.directory import CHECKPOINT, METADATA
 from torchbeast.runs.first_weights import give_weights
 from torchbeast.runs.loop_settings import LoopSettings
+from torchbeast.runs.metadata import now, read_metadata
 from torchbeast.runs.metrics import Metrics
 from torchbeast.runs.policies import Policies, Policy
 from torchbeast.runs.record import Record
@@ -112,13 +114,18 @@ def assemble(
     for at, name in enumerate(teams):
         replays.adopt(name, agents[at], functools.partial(actor.blank_rollout, at))
 
-    directory, xpid, path = _open_directory(plan, meeting, parts)
-    config = config.model_copy(update={"xpid": xpid})
+    opened = open_on_each_disk(config.savedir, config.xpid, meeting, parts)
+    config, path = config.model_copy(update={"xpid": opened.xpid}), opened.path
+    if place.rank == 0:
+        meeting.remember(plan.xpid_key, opened.xpid)
+    if plan.earlier_metadata:
+        opened.warnings.extend(copy_newest(opened, plan.holder, world()))
     saved = share_checkpoint(path / CHECKPOINT, world())
     metrics = Metrics(plan.share.tasks, list(teams) if env.players else [])
     earlier, by_name = plan.earlier_metadata.get("args", {}), dict(zip(teams, agents, strict=True))
     changes = changes_from(earlier, config, plan.given.model_fields_set) if saved else {}
     news = [f"From here on it changes {describe(changes)}."] * bool(changes)
+    news += [f"Rank {plan.holder} had the newest copy of the run."] * bool(plan.holder)
     if saved:
         refuse_if_finished(changes, config, saved["counters"]["steps"], path)
         check_same_teams(saved, teams, env.players)
@@ -127,7 +134,8 @@ def assemble(
     news += give_weights(by_name, states, path, config, teams, env.players) + replays.describe()
 
     decision = StopDecision(metrics, signals, config, place, started_at)
-    hosts, each, warnings = meeting.exchange(place.host), [], replays.restore(path, saved)
+    hosts, each, warnings = meeting.exchange(place.host), [], opened.warnings
+    warnings += replays.restore(path, saved)
     for name, spec, make in zip(teams, specs, updater_makers, strict=True):
         updater = make(spec.agent, config, channel, hosts, decision, has_own_update(spec.agent))
         each.append(Policy(name, spec.players, spec.spaces, updater))
@@ -143,9 +151,10 @@ def assemble(
         warnings += league.load_state_dict(saved["league"]) if saved and "league" in saved else []
 
     # Only now is anything written, so that a refused resume changes nothing.
-    record = None
-    if directory:
-        record = Record(directory, config, metrics.steps, plan.earlier_metadata, changes)
+    record, date = None, meeting.exchange(now())[0]
+    if opened.directory:
+        start = metrics.steps, plan.earlier_metadata, changes, date
+        record = Record(opened.directory, config, *start, is_copy=place.rank > 0)
     symptoms = Symptoms(agents[0], spaces[0][:2], metrics.steps)
     run = Run(
         path,
@@ -169,7 +178,10 @@ def assemble(
         run.evaluator = Evaluator(
             config, plan.factory, actor, world(), envs, cores, device, opponent
         )
+    last_parts = parts.enter_context(contextlib.ExitStack())
+    run.take_over = functools.partial(_take_over, plan, opened, run, last_parts)
     parts.push(lambda _kind, error, _traceback: run.close(error))
+    parts.push(meeting)  # The others hear of an error before this rank spends time on saving.
     _announce(run, plan._replace(warnings=plan.warnings + warnings), device, envs, actor.path)
     if config.write_profiler_trace:
         run.trace = Trace(f".rank{place.rank}" * (place.size > 1), run.say)
@@ -194,11 +206,8 @@ def _start(
         )
     )
     envs.env_spaces()
-    channel = parts.enter_context(
-        open_channel(
-            meeting, config.backend, device, config.collective_timeout, config.check_collectives
-        )
-    )
+    terms = Terms(config.collective_timeout, config.peer_timeout, config.check_collectives)
+    channel = parts.enter_context(open_channel(meeting, config.backend, device, terms))
     # How a sum is divided among threads changes its rounding.
     threads = 1 if config.deterministic else (fleet.spare_cores if fleet else plan.share.cores) // 2
     parts.enter_context(compute.threads(config.torch_threads or threads))
@@ -303,17 +312,14 @@ def _is_stock(agent: object) -> bool:
     return issubclass(agent if isinstance(agent, type) else type(agent), ActorCritic)
 
 
-def _open_directory(
-    plan: Plan, meeting: Meeting, parts: contextlib.ExitStack
-) -> tuple[RunDirectory | None, str, Path]:
-    """Rank 0 opens the run directory, and tells all ranks its xpid and its path."""
-    directory = None
-    if meeting.rank == 0:
-        directory = RunDirectory(plan.config.savedir, plan.config.xpid)
-        parts.callback(directory.close)
-        meeting.remember(plan.xpid_key, directory.xpid)
-    xpid, path = meeting.exchange(directory and [directory.xpid, str(directory.path)])[0]
-    return directory, xpid, Path(path)
+def _take_over(plan: Plan, opened: Opened, run: Run, parts: contextlib.ExitStack) -> Record | None:
+    """A record for this rank, if the rank that wrote to its directory has died."""
+    config = run.settings.at_start
+    if not (directory := take_over(opened, config.savedir, plan.place.rank)):
+        return None
+    parts.callback(directory.close)
+    earlier = read_metadata(directory.path / METADATA)
+    return Record(directory, config, run.metrics.steps, earlier, {}, now(), is_copy=True)
 
 
 def _announce(

@@ -5,7 +5,9 @@ import functools
 import gc
 import importlib.util
 import inspect
+import site
 import sys
+import sysconfig
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
@@ -101,6 +103,17 @@ def attribute_at(module: ModuleType, dotted_name: str) -> Any:
     for name in dotted_name.split("."):
         found = getattr(found, name, None)
     return found
+
+
+def is_installed(origin: Path) -> bool:
+    """Whether this resolved path is a part of Python, of an installed package, or of ours."""
+    folders = [
+        *map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib")),
+        *site.getsitepackages(),
+        *(entry for entry in sys.path if Path(entry).name in ("site-packages", "dist-packages")),
+        str(Path(__file__).parent),  # We may be a checkout.
+    ]
+    return any(origin.is_relative_to(Path(folder).resolve()) for folder in folders)
 
 
 def name_of(code: Callable[..., Any]) -> str:

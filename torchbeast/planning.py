@@ -5,13 +5,14 @@ import secrets
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from torchbeast.collective.meeting import Meeting, check_same
+from torchbeast.collective.meeting import Meeting, check_same, is_restarted
 from torchbeast.envs.factory import EnvFactory, EnvSource
 from torchbeast.envs.images import layout_of, mark_images
 from torchbeast.envs.spaces import AnySpace
 from torchbeast.errors import UsageError
 from torchbeast.fleet.dialing import ask_env_names, choose_env
-from torchbeast.importing import name_of
+from torchbeast.importing import name_of, without_gc
+from torchbeast.protocol.addresses import are_running
 from torchbeast.runs import trust
 from torchbeast.runs.directory import (
     CHECKPOINT,
@@ -38,6 +39,7 @@ _MAY_DIFFER_BY_RANK = {
     *AccessSettings.model_fields,
     *("acting_device", "cuda_graphs", "fast"),
     *("connect_timeout", "start_timeout", "step_timeout", "collective_timeout"),
+    "peer_timeout",
 }
 _NAME_A_TASK = {"env", "env_servers", "init_from", "preset", "rank_table"}
 _SAY_NOTHING_NEW = {"xpid", "savedir", "total_steps", "time_limit", "num_learners", "rendezvous"}
@@ -54,6 +56,7 @@ class Plan(NamedTuple):
     share: Share
     earlier_metadata: dict[str, Any]  # {} unless this is a resume.
     resumes: int
+    holder: int  # The rank that sees the run's newest checkpoint.
     xpid_key: str  # Under which a new run's xpid is remembered for torchrun's restarts.
     warnings: list[str]
     given: Config
@@ -89,7 +92,8 @@ class Plan(NamedTuple):
 def meet(place: Place, given: Config) -> Meeting:
     if not place.is_launched:
         return Meeting()
-    from torchbeast.collective.store_meeting import StoreMeeting
+    with without_gc():
+        from torchbeast.collective.store_meeting import StoreMeeting
 
     return StoreMeeting(given.rendezvous, place.rank, place.size, given.collective_timeout)
 
@@ -106,14 +110,21 @@ def make_plan(
         settings |= {"env_servers": place.env_servers, "num_servers": None}
     xpid_key = f"xpid/{next(_launched_runs)}" if place.is_launched else ""
     xpid = given.xpid or meeting.recall(xpid_key)
-    # Only rank 0 needs to see the run directory.
-    earlier = resumed_metadata(given.savedir, xpid, "env" in settings) if meeting.rank == 0 else {}
-    source_settings = {}
-    if given.init_from and meeting.rank == 0 and not earlier:
-        source_settings = settings_of(given.init_from, given.savedir)
+    if is_restarted() and not xpid:
+        raise UsageError("Give --xpid, so that the learners find their run when the hosts change.")
+    holder, run_name = 0, xpid
+    if xpid and meeting.size > 1:
+        from torchbeast.runs.copies import find_newest  # It imports torch, as the meeting has.
+
+        holder, run_name = find_newest(given.savedir, xpid, meeting)
+    earlier, source_settings = {}, {}
+    if meeting.rank == holder:
+        earlier = resumed_metadata(given.savedir, run_name, "env" in settings)
+        if given.init_from and not earlier:
+            source_settings = settings_of(given.init_from, given.savedir)
     earlier, source_settings, random_seed = meeting.exchange(
         [earlier, source_settings, secrets.randbits(31)]
-    )[0]
+    )[holder]
     named = set(settings)
     if given.xpid and not earlier and not named & _NAME_A_TASK:
         refuse_mistyped_xpid(given.savedir, given.xpid, is_alone=named <= _SAY_NOTHING_NEW)
@@ -126,7 +137,7 @@ def make_plan(
 
     presets.require_secrets(Config(**settings), presets.MAY_HAVE_SECRETS)
     presets.check_tensor_env(Config(**settings))
-    if meeting.rank == 0:
+    if meeting.rank == holder:
         _check_trusted(settings, named, given.init_from if source_settings else None)
     if served := ask_env_names(Config(**settings)):
         settings["env"] = choose_env(served, settings.get("env"), "env" in named)
@@ -153,14 +164,14 @@ def make_plan(
         )
     resumes = count_resumes(earlier)
     return Plan(
-        config, factory, place, share, earlier, resumes, xpid_key, warnings, given, settings
+        config, factory, place, share, earlier, resumes, holder, xpid_key, warnings, given, settings
     )
 
 
 def _check_trusted(settings: dict[str, Any], named: set[str], init_from: str | None) -> None:
     savedir = settings["savedir"]
     resumed = expand(savedir) / (settings["xpid"] or "") / CHECKPOINT
-    in_use = settings | {"env": None} if settings.get("env_servers") else settings
+    in_use = settings | {"env": None} if are_running(settings.get("env_servers", ())) else settings
     trust.check_saved(in_use, named, find_checkpoint(init_from, savedir) if init_from else resumed)
 
 

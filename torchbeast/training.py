@@ -117,6 +117,8 @@ class Learner:
             if waiting := source.wait(run.policies.min_versions, run.while_waiting):
                 policy = run.policies.choose(waiting)
                 yield run.take_in(*source.take(policy, waiting[policy]), source.take_times())
+            elif run.is_stranded:
+                return
 
     def update(self, rollout: "Rollout") -> dict[str, float]:
         """Runs `agent.update`: by default, a step for each minibatch. Returns the mean metrics."""

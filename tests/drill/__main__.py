@@ -1,4 +1,4 @@
-"""Kills, stops, cuts off and restarts env servers during one run, and checks every transition."""
+"""Kills, stops, cuts off and restarts env servers, or learners, during one run, and checks it."""
 
 import argparse
 import collections
@@ -15,8 +15,10 @@ import time
 from pathlib import Path
 
 import psutil
+from support.hosts import Network
 from support.traced import Ledger
 
+from drill import learners
 from drill.hosts import Server, namespace, wire_up
 
 SERVERS, ENVS_EACH, UNROLL = 4, 4, 10
@@ -24,12 +26,23 @@ SERVERS, ENVS_EACH, UNROLL = 4, 4, 10
 
 def main():
     parser = argparse.ArgumentParser("scripts/drill", description=__doc__)
-    parser.add_argument("--faults", type=int, default=100, help="[100]")
+    parser.add_argument("victims", nargs="?", choices=["servers", "learners"], help="[both]")
+    parser.add_argument("--faults", type=int, help="[100 of servers, 20 of learners]")
     parser.add_argument("--seed", type=int, default=0, help="[0]")
     parser.add_argument("--step_timeout", type=float, default=1, help="[1]")
-    parser.add_argument("--loopback", action="store_true", help="needs no root; has no partitions")
+    parser.add_argument(
+        "--loopback", action="store_true", help="needs no root; has only servers, and no partitions"
+    )
     parser.add_argument("--inside", help=argparse.SUPPRESS)
     flags = parser.parse_args()
+    if flags.victims != "servers" and not (flags.loopback or flags.inside):
+        if os.geteuid() != 0 or not shutil.which("ip"):
+            parser.error("this needs root and iproute2, or --loopback")
+        with tempfile.TemporaryDirectory() as folder, Network(Path(folder)) as network:
+            learners.drill(network, flags.faults or 20, flags.seed)
+    if flags.victims == "learners":
+        return
+    flags.faults = flags.faults or 100
     if not (flags.loopback or flags.inside):
         if os.geteuid() != 0 or not (shutil.which("ip") and shutil.which("nft")):
             parser.error("this needs root, iproute2 and nftables, or --loopback")

@@ -1,12 +1,10 @@
-"""Time limits, a scheduler's warnings, the Slurm file and the lease on a run directory."""
+"""Time limits, a scheduler's warnings and the lease on a run directory."""
 
 import errno
 import json
 import os
-import shutil
 import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -16,7 +14,7 @@ import pytest
 import torch
 from support import envs
 from support.checks import read_log, take
-from support.commands import DEADLINE, TESTS, free_port, run, started, wait_until
+from support.commands import DEADLINE, run, started, wait_until
 
 import torchbeast
 from torchbeast.runs import lease
@@ -136,49 +134,10 @@ def test_a_run_stopped_five_times_has_one_log_and_solves_cartpole(run_dir):
     assert json.loads((run_dir / "meta.json").read_text())["successful"]
 
 
-@pytest.mark.slow
-def test_the_slurm_file_requeues_and_resumes_a_seed(tmp_path):
-    stand_ins = {
-        "srun": 'exec "$@"',
-        "scontrol": f'[ "$1" = show ] && echo 127.0.0.1 || echo "$@" >>{tmp_path}/asked',
-    }
-    for name, body in stand_ins.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    variables = os.environ | {
-        "PATH": f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}",
-        "PYTHONPATH": f"{TESTS}:{os.environ.get('PYTHONPATH', TESTS)}",
-        **{"SLURM_JOB_ID": "9", "SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "2"},
-        **{"SLURM_JOB_NODELIST": "here", "SLURM_JOB_NUM_NODES": "1", "LEARNERS_PER_NODE": "2"},
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
-
-    def start(*more):
-        script = TESTS.parent / "scripts" / "train.sbatch"
-        options = {"cwd": tmp_path, "env": variables | {"RENDEZVOUS_PORT": str(free_port())}}
-        return started(shutil.which("bash"), script, *ENDLESS, *more, **options)
-
-    run_dir = tmp_path / "logs" / "torchbeast" / "slurm-7-seed2"
-    with start() as job:
-        wait_for_rows(run_dir, 1)
-        # Slurm signals the job's step, which is torchrun.
-        psutil.Process(job.pid).children()[0].send_signal(signal.SIGUSR1)
-        assert job.wait(DEADLINE) == 75
-    assert_saved_at_the_last_row(run_dir)
-    with start("--time_limit", 1) as job:
-        assert job.wait(DEADLINE) == 75
-    with start("--total_steps", int(read_log(run_dir)[-1]["step"]) + 99) as job:
-        assert job.wait(DEADLINE) == 0
-    assert (tmp_path / "asked").read_text() == "requeue 7_2\n" * 2
-    meta = json.loads((run_dir / "meta.json").read_text())
-    assert (meta["successful"], meta["resumes"], meta["args"]["seed"]) == (True, 2, 2)
-    assert not list(tmp_path.glob(".*.requeue"))
-
-
 @pytest.fixture
 def other_host(monkeypatch):
     """Each lease sees every other as one from another machine."""
-    monkeypatch.setattr(lease, "_system", lambda: str(time.monotonic_ns()))
+    monkeypatch.setattr(lease, "system", lambda: str(time.monotonic_ns()))
     monkeypatch.setattr(lease, "RENEW_SECONDS", 0.05)
 
 

@@ -13,7 +13,7 @@ from support.checks import take
 
 from torchbeast import Config
 from torchbeast.envs.factory import EnvFactory
-from torchbeast.fleet.fleet import ServerList
+from torchbeast.fleet.server_list import ServerList
 from torchbeast.runs import progress
 from torchbeast.runs.metrics import ADVICE
 from torchbeast.settings import presets, sizes

@@ -119,18 +119,18 @@ class Group:
         )
 
     def send(self, nest: Nest, dst: int, *, async_op: bool = False) -> Any:
-        """Pairs with a `recv` on rank `dst`."""
+        """Pairs with a `recv` on rank `dst`. For a swap or a ring, start both with `async_op`."""
         layout = Bytes(nest)
         buffer = layout.write(nest, layout.allocate(self._channel.device))
-        work = self._channel.start(dist.isend, buffer, group_dst=self._other(dst))
-        return self._finish([work], lambda: None, async_op)
+        works = self._channel.transfer(dist.isend, buffer, self._other(dst))
+        return self._finish(works, lambda: None, async_op)
 
     def recv(self, like: Nest, src: int, *, async_op: bool = False) -> Any:
         """Returns what rank `src` sends, which must have the shapes and dtypes of `like`."""
         layout = Bytes(like)
         buffer = layout.allocate(self._channel.device)
-        work = self._channel.start(dist.irecv, buffer, group_src=self._other(src))
-        return self._finish([work], lambda: layout.read(buffer), async_op)
+        works = self._channel.transfer(dist.irecv, buffer, self._other(src))
+        return self._finish(works, lambda: layout.read(buffer), async_op)
 
     def barrier(self, *, async_op: bool = False) -> Any:
         """Returns once every rank has called it."""

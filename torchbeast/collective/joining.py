@@ -2,27 +2,32 @@
 
 import contextlib
 import hashlib
-import sys
 from collections.abc import Iterator, Mapping
-from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from torchbeast.collective.backends import HOST_BACKENDS, DefaultGroup, choose_backend
 from torchbeast.collective.channel import Channel
 from torchbeast.collective.group import Group
-from torchbeast.collective.meeting import Meeting, check_same, read_ranks
+from torchbeast.collective.meeting import Meeting, check_same, read_local_ranks, read_ranks
 from torchbeast.collective.packing import describe
 from torchbeast.collective.store_meeting import StoreMeeting
-from torchbeast.errors import CollectiveError, UsageError, did_you_mean
+from torchbeast.collective.watch import Watch
+from torchbeast.errors import UsageError
 
 # The last is the current one.
 _worlds = [Group(Channel())]
 
-# Neither needs a device for each rank, and nests reach both through host memory.
-HOST_BACKENDS = ("gloo", "mpi")
+
+class Terms(NamedTuple):
+    """How patient and how careful the ranks are with each other."""
+
+    timeout: float  # --collective_timeout
+    peer_timeout: float = 20.0
+    checks: bool = False
 
 
 def world() -> Group:
@@ -36,41 +41,36 @@ def join(
     rendezvous: str | None = None,
     *,
     timeout: float = 900.0,
+    peer_timeout: float = 20.0,
     check: bool = False,
 ) -> Iterator[Group]:
     """Joins the processes that RANK and WORLD_SIZE describe, as a `Learner` does by itself.
 
-    The arguments are --backend, --rendezvous, --collective_timeout and --check_collectives.
+    The arguments are --backend, --rendezvous, --collective_timeout, --peer_timeout and
+    --check_collectives.
     """
-    ranks, local = read_ranks("RANK", "WORLD_SIZE"), read_ranks("LOCAL_RANK", "LOCAL_WORLD_SIZE")
-    backend = backend.lower()
-    device = choose_device(None, backend, local and local[0])
+    ranks, backend = read_ranks("RANK", "WORLD_SIZE"), backend.lower()
+    device = choose_device(None, backend, read_local_ranks()[0])
     meeting = StoreMeeting(rendezvous, *ranks, timeout) if ranks else Meeting()
-    with open_channel(meeting, backend, device, timeout, check):
+    with open_channel(meeting, backend, device, Terms(timeout, peer_timeout, check)):
         yield world()
 
 
 @contextlib.contextmanager
 def open_channel(
-    meeting: Meeting, backend: str, device: torch.device, timeout: float, checks: bool
+    meeting: Meeting, backend: str, device: torch.device, terms: Terms
 ) -> Iterator[Channel]:
     """Forms the process group of `meeting`, unless the script has one, and makes it `world()`."""
     with contextlib.ExitStack() as cleanup:
-        if meeting.store is None:
+        if not isinstance(meeting, StoreMeeting):
             if backend != "auto":
                 choose_backend(backend, device)
             channel = Channel(device=device)
+        elif dist.is_initialized():
+            channel = _channel_on_world(meeting, _existing_backend(meeting, device), device, terms)
+            cleanup.callback(channel.close)
         else:
-            if dist.is_initialized():
-                backend = _existing_backend(meeting, device)
-            else:
-                backend = choose_backend(backend, device)
-                _form_process_group(meeting, backend, timeout, checks, cleanup)
-            device = torch.device("cpu") if backend in HOST_BACKENDS else device
-            channel = Channel(
-                dist.group.WORLD, meeting.rank, meeting.size, device, timeout, checks, meeting
-            )
-        cleanup.callback(channel.close)
+            channel = _own_channel(meeting, choose_backend(backend, device), device, terms, cleanup)
         _worlds.append(Group(channel))
         cleanup.callback(_worlds.remove, world())
         # The cause must be there by the time that the others notice the hang-up.
@@ -88,28 +88,49 @@ def _existing_backend(meeting: Meeting, device: torch.device) -> str:
     return by_device.get(device.type, "gloo")
 
 
-def _form_process_group(
-    meeting: Meeting, backend: str, timeout: float, checks: bool, cleanup: contextlib.ExitStack
-) -> None:
-    views = meeting.exchange({"the backend": backend, "--check_collectives": checks})
+def _own_channel(
+    meeting: StoreMeeting,
+    backend: str,
+    device: torch.device,
+    terms: Terms,
+    parts: contextlib.ExitStack,
+) -> Channel:
+    """On a process group that ends with `parts`, or as soon as any rank fails."""
+    views = meeting.exchange({"the backend": backend, "--check_collectives": terms.checks})
     check_same(views, "how to talk", "Give all the same flags and kind of device.")
-    # init_process_group replaces the hook, and nothing puts it back.
-    cleanup.callback(setattr, sys, "excepthook", sys.excepthook)
-    try:
-        dist.init_process_group(
-            backend,
-            store=meeting.store,
-            rank=meeting.rank,
-            world_size=meeting.size,
-            timeout=timedelta(seconds=timeout),
+    group = DefaultGroup(meeting, backend, device, terms.timeout)
+    channel = _channel_on_world(meeting, backend, device, terms)
+
+    def end(_kind: Any, error: BaseException | None, _traceback: Any) -> None:
+        if channel.watch:
+            channel.watch.stop()
+        if error or (channel.watch and channel.watch.cause):
+            group.abort(channel.process_groups)
+        group.close()
+        channel.close()
+        if channel.watch:
+            channel.watch.wait_for_others()
+
+    parts.push(end)
+    if meeting.size > 1:
+        channel.watch = Watch(
+            meeting,
+            terms.peer_timeout,
+            lambda: group.error(channel.process_groups),
+            lambda: group.abort(channel.process_groups),
         )
-    except RuntimeError as error:
-        raise CollectiveError(
-            f"Rank {meeting.rank} cannot reach the others over {backend} "
-            f"({str(error).splitlines()[0]}). If this host's name resolves to a loopback address, "
-            f"set {backend.upper()}_SOCKET_IFNAME to the interface that leads to them."
-        ) from None
-    cleanup.callback(dist.destroy_process_group)
+    return channel
+
+
+def _channel_on_world(
+    meeting: Meeting, backend: str, device: torch.device, terms: Terms
+) -> Channel:
+    is_queued = backend not in HOST_BACKENDS
+    device = device if is_queued else torch.device("cpu")
+    place = meeting.rank, meeting.size
+    return Channel(
+        dist.group.WORLD, *place, device, terms.timeout, terms.checks, meeting, is_queued
+    )
 
 
 def choose_device(named: str | None, backend: str, local_rank: int | None) -> torch.device:
@@ -140,22 +161,6 @@ def choose_device(named: str | None, backend: str, local_rank: int | None) -> to
     module.set_device(index)
     # With its index, because other threads do not inherit the current device.
     return torch.device(device.type, index)
-
-
-def choose_backend(name: str, device: torch.device) -> str:
-    if name == "auto":
-        name = dist.Backend.default_device_backend_map.get(device.type, "gloo")
-    known = set(dist.Backend.backend_list) - {"undefined", "fake"}
-    available = sorted(filter(dist.is_backend_available, known))
-    if name not in available:
-        hint = did_you_mean(name, available) or " A vendor's backend comes with its torch plug-in."
-        raise UsageError(
-            f"--backend {name} is not in this build of torch, which has {', '.join(available)}."
-            + hint
-        )
-    if device.type not in dist.Backend.backend_capability.get(name, [device.type]):
-        raise UsageError(f"--backend {name} does not run on the {device.type}. Use --backend auto.")
-    return name
 
 
 def check_same_model(module: nn.Module, meeting: Meeting, more: Mapping[str, Any]) -> None:

@@ -12,13 +12,14 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
+from torchbeast.collective.ranks import describe_status
 from torchbeast.errors import CollectiveError, EnvError, SaveError, UsageError
 from torchbeast.signals import STOP_SIGNALS, WARNING_SIGNALS
 
 ORDERS = "orders"
 
 _WATCH_SECONDS = 0.5
-_DIED, _RAISED, _LOST_ANOTHER, _WAS_STOPPED = range(4)
+_RAISED, _DIED, _LOST_ANOTHER, _WAS_STOPPED, _WAS_KILLED = range(5)
 
 
 class Orders(NamedTuple):
@@ -34,7 +35,14 @@ class Ending(NamedTuple):
 
     value: Any  # The function's result, an exception, or the number of a signal.
     remoteness: int = _RAISED  # How unlikely it is to be the cause of the others' endings.
-    time: float = 0.0
+
+    @property
+    def is_own_error(self) -> bool:
+        return self.remoteness == _RAISED
+
+    @property
+    def is_death(self) -> bool:
+        return self.remoteness in (_DIED, _WAS_KILLED)
 
 
 class _Terminated(BaseException):
@@ -46,22 +54,21 @@ def main() -> NoReturn:
     orders: Orders = pickle.loads((folder / ORDERS).read_bytes())
     sys.path[:] = orders.module_path
     ending, status = _call(orders, folder, rank)
-    (folder / str(rank)).write_bytes(pickle.dumps(ending._replace(time=time.time())))
+    (folder / str(rank)).write_bytes(pickle.dumps(ending))
     is_last = all((folder / str(other)).exists() for other in range(int(os.environ["WORLD_SIZE"])))
     if is_last and os.getppid() != orders.launcher:
         shutil.rmtree(folder, ignore_errors=True)
     sys.exit(status)
 
 
-def read_ending(folder: Path, rank: int, status: int = 0) -> Ending:
+def read_ending(folder: Path, rank: int, status: int | None) -> Ending:
+    """`status` is that of `run_ranks`."""
     if (path := folder / str(rank)).exists():
         return pickle.loads(path.read_bytes())
-    if -status in (signal.SIGTERM, *WARNING_SIGNALS):
+    if status and -status in (*STOP_SIGNALS, *WARNING_SIGNALS):
         return Ending(signal.Signals(-status), _WAS_STOPPED)
-    names = {number.value: number.name for number in signal.Signals}
-    killer = names.get(-status, f"signal {-status}")
-    how = f"was killed by {killer}" if status < 0 else f"exited with {status}"
-    return Ending(CollectiveError(f"Rank {rank} {how}."), _DIED)
+    death = CollectiveError(describe_status(rank, status))
+    return Ending(death, _WAS_KILLED if status is None else _DIED)
 
 
 def _call(orders: Orders, folder: Path, rank: int) -> tuple[Ending, int]:
@@ -73,7 +80,7 @@ def _call(orders: Orders, folder: Path, rank: int) -> tuple[Ending, int]:
             function = pickle.loads(orders.pickled_function)
             return Ending(function(f"file://{folder / 'store'}")), 0
         finally:
-            # The agent signals all ranks when one ends. This one has only its report left to do.
+            # The launcher signals all ranks when one ends. This one has only its report left to do.
             for number in STOP_SIGNALS + WARNING_SIGNALS:
                 signal.signal(number, signal.SIG_IGN)
     except KeyboardInterrupt:
@@ -90,7 +97,7 @@ def _call(orders: Orders, folder: Path, rank: int) -> tuple[Ending, int]:
 
 
 def _end_with(launcher: int) -> None:
-    """The agent gives each rank a session of its own, so nothing else would end an orphan."""
+    """Each rank has a session of its own, so nothing else would end an orphan."""
     while os.getppid() == launcher:
         time.sleep(_WATCH_SECONDS)
     os.kill(os.getpid(), signal.SIGTERM)

@@ -6,11 +6,14 @@ from collections.abc import Mapping, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
-from torchbeast.errors import UsageError
+from torchbeast.errors import CollectiveError, UsageError
 
 if TYPE_CHECKING:
     from torch.distributed import Store
 
+
+# Set for the ranks of `torchbeast launch`, which starts them again whenever the hosts change.
+RESTARTS_VARIABLE = "TORCHBEAST_RESTARTS"
 
 _MOST_NAMED = 4
 
@@ -28,6 +31,20 @@ def read_ranks(rank_name: str, size_name: str) -> tuple[int, int] | None:
     return int(rank), int(size)
 
 
+def is_restarted() -> bool:
+    """Whether this rank is one of `torchbeast launch`."""
+    return RESTARTS_VARIABLE in os.environ
+
+
+def read_local_ranks() -> tuple[int | None, int | None]:
+    """LOCAL_RANK and LOCAL_WORLD_SIZE. Ranks that are started by hand may have only the first."""
+    if both := read_ranks("LOCAL_RANK", "LOCAL_WORLD_SIZE"):
+        return both
+    if not (rank := os.environ.get("LOCAL_RANK", "0")).isdecimal():
+        raise UsageError(f"LOCAL_RANK is {rank}. Set it to a number from 0, or unset it.")
+    return int(rank) if "LOCAL_RANK" in os.environ else None, None
+
+
 class Meeting:
     """A process that is on its own. It imports no torch."""
 
@@ -40,7 +57,7 @@ class Meeting:
         return [value]
 
     def failure(self) -> str | None:
-        """Why the first rank that left with an exception did so, if one has."""
+        """Why the first rank that left with an exception did so: a line, and then any traceback."""
         return None
 
     def recall(self, key: str) -> str | None:
@@ -64,6 +81,15 @@ class Meeting:
 
     def report(self, error: BaseException) -> None:
         """Leaves the cause for the ranks that will miss this one."""
+
+
+def error_of(failure: str) -> CollectiveError:
+    """For what `Meeting.failure` returns. Its traceback becomes a note."""
+    line, _, trace = failure.partition("\n")
+    error = CollectiveError(line)
+    if trace:
+        error.add_note(trace)
+    return error
 
 
 def share_of(total: int, rank: int, size: int) -> range:

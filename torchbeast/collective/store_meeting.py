@@ -1,5 +1,6 @@
 """A meeting of several ranks at a key-value store, on TCP or in a file."""
 
+import concurrent.futures
 import contextlib
 import functools
 import json
@@ -7,24 +8,28 @@ import os
 import re
 import secrets
 import socket
+import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch.distributed import DistError, PrefixStore, Store
 
-from torchbeast.collective.meeting import Meeting, name_ranks
+from torchbeast.collective.meeting import Meeting, error_of, name_ranks
 from torchbeast.errors import CollectiveError, UsageError
 
-_MAX_FAILURE_CHARACTERS = 500
+T = TypeVar("T")
+
+_MAX_CAUSE, _MAX_TRACE = 900, 20_000  # Characters.
 
 _TCP_URL = re.compile(r"tcp://\[?([\w.:-]+?)\]?:([0-9]{1,5})")
-_LOOPBACK = re.compile(r"localhost|127\.[0-9.]+|::1")
+LOOPBACK = re.compile(r"localhost|127\.[0-9.]+|::1")
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.002, 0.5
-_DIAL_SECONDS = 5.0
+_DIAL_SECONDS = _BRIEF_SECONDS = 5.0
 
 
 class StoreMeeting(Meeting):
@@ -35,7 +40,8 @@ class StoreMeeting(Meeting):
     def __init__(self, url: str | None, rank: int, size: int, timeout: float) -> None:
         self.rank, self.size, self._timeout = rank, size, timeout
         self._outlives_restarts = is_torchruns(url)
-        self._exchanges = 0
+        self._exchanges, self._is_store_lost = 0, False
+        self.hosts_store = rank == 0 and not (self._outlives_restarts or "file://" in (url or ""))
         self.store = self._shared = PrefixStore("torchbeast", open_store(url, rank, timeout))
         with self._store_errors():
             name = self._call_roll() if rank == 0 else self._answer_roll()
@@ -50,18 +56,28 @@ class StoreMeeting(Meeting):
             return [json.loads(self.store.get(key)) for key in keys]
 
     def failure(self) -> str | None:
-        with contextlib.suppress(RuntimeError):  # The store may have gone with that rank.
-            return _read(self.store, "failure")
-        return None
+        return self.ask_briefly(lambda store: read_key(store, "failure"))
 
     def report(self, error: BaseException) -> None:
-        cause = " ".join(f"Rank {self.rank} failed with {type(error).__name__}: {error}".split())
-        text = cause[:_MAX_FAILURE_CHARACTERS].encode(errors="replace").decode()
-        with contextlib.suppress(RuntimeError):
-            self.store.compare_set("failure", "", text)
+        cause, trace = str(error), "".join(getattr(error, "__notes__", ()))
+        if not isinstance(error, CollectiveError):
+            cause = f"Rank {self.rank} failed with {type(error).__name__}: {error}"
+            trace = "".join(traceback.format_exception(error)).rstrip()
+        text = f"{' '.join(cause.split())[:_MAX_CAUSE]}\n{trace[-_MAX_TRACE:]}"
+        data = text.rstrip().encode(errors="replace").decode()
+        self.ask_briefly(lambda store: store.compare_set("failure", "", data))
+
+    def ask_briefly(self, question: Callable[[Store], T]) -> T | None:
+        """For use after a failure. None if the store has gone with a rank, or is cut off."""
+        if not self._is_store_lost:
+            try:
+                return in_thread(lambda: question(self.store)).result(_BRIEF_SECONDS)
+            except (RuntimeError, TimeoutError):
+                self._is_store_lost = True
+        return None
 
     def recall(self, key: str) -> str | None:
-        return _read(self._shared, f"kept/{key}") if self._outlives_restarts else None
+        return read_key(self._shared, f"kept/{key}") if self._outlives_restarts else None
 
     def remember(self, key: str, value: str) -> None:
         self._shared.set(f"kept/{key}", value)
@@ -74,7 +90,7 @@ class StoreMeeting(Meeting):
         def welcome_the_absent() -> list[int]:
             absent = [r for r in range(1, self.size) if not self.store.check([f"{name}/here/{r}"])]
             for rank in absent:
-                if token := _read(self.store, f"hello/{rank}"):
+                if token := read_key(self.store, f"hello/{rank}"):
                     self.store.set(f"welcome/{token}", f"{name} {self.size}")
             return absent
 
@@ -97,11 +113,11 @@ class StoreMeeting(Meeting):
     def _wait(self, find_absent: Callable[[], list[int]]) -> None:
         for _ in attempts(self._timeout):
             # Read first: a rank that has what it needs may fail before this one looks.
-            failure = self.failure()
+            failure = read_key(self.store, "failure")
             if not (absent := find_absent()):
                 return
             if failure:
-                raise CollectiveError(failure)
+                raise error_of(failure)
         raise CollectiveError(
             f"Rank {self.rank} heard nothing from {name_ranks(absent)} within {self._timeout:g} s. "
             "Start every rank, or raise --collective_timeout."
@@ -118,8 +134,22 @@ class StoreMeeting(Meeting):
             ) from None
 
 
-def _read(store: Store, key: str) -> str | None:
+def read_key(store: Store, key: str) -> str | None:
     return store.get(key).decode() if store.check([key]) else None
+
+
+def in_thread(work: Callable[[], T]) -> "concurrent.futures.Future[T]":
+    """For a call to a store, which a dead network holds for ever. Its thread holds up no exit."""
+    future = concurrent.futures.Future[T]()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="torchbeast store", daemon=True).start()
+    return future
 
 
 def attempts(timeout: float) -> Iterator[None]:
@@ -150,15 +180,20 @@ def open_store(url: str | None, rank: int, timeout: float) -> dist.Store:
     store: dist.Store
     if place.startswith("file://"):
         store = _file_store(Path(place.removeprefix("file://")))
-    elif (match := _TCP_URL.fullmatch(place)) and 0 < int(match[2]) < 2**16:
-        host, port = match[1], int(match[2])
-        store = _host_store(host, port) if hosts_it else _dial_store(host, port, timeout)
+    elif address := split_tcp_url(place):
+        store = host_store(*address) if hosts_it else dial_store(*address, timeout)
     elif url:
         raise UsageError(f"--rendezvous cannot be {url!r}. Write tcp://HOST:PORT or file://PATH.")
     else:
         raise UsageError(f"MASTER_ADDR and MASTER_PORT make {place!r}. Set a host and a port.")
     store.set_timeout(timedelta(seconds=timeout))
     return store
+
+
+def split_tcp_url(url: str) -> tuple[str, int] | None:
+    """The host and the port of tcp://HOST:PORT."""
+    match = _TCP_URL.fullmatch(url)
+    return (match[1], int(match[2])) if match and 0 < int(match[2]) < 2**16 else None
 
 
 def _file_store(path: Path) -> dist.Store:
@@ -174,10 +209,10 @@ def _file_store(path: Path) -> dist.Store:
 
 # For the life of the process: other ranks may come to the next meeting before this one does.
 @functools.cache
-def _host_store(host: str, port: int) -> dist.Store:
+def host_store(host: str, port: int) -> dist.Store:
     try:
         # Left to itself, a store listens on every interface.
-        is_local = _LOOPBACK.fullmatch(host)
+        is_local = LOOPBACK.fullmatch(host)
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family).detach() if is_local else None
         return dist.TCPStore(
@@ -185,12 +220,12 @@ def _host_store(host: str, port: int) -> dist.Store:
         )
     except (OSError, dist.DistError) as error:
         raise UsageError(
-            f"Rank 0 cannot listen on {host}:{port} ({str(error).splitlines()[0]}). "
-            "Give --rendezvous a free port of rank 0's host."
+            f"Cannot listen on {host}:{port} ({str(error).splitlines()[0]}). "
+            "Give --rendezvous a free port of this host."
         ) from None
 
 
-def _dial_store(host: str, port: int, timeout: float) -> dist.Store:
+def dial_store(host: str, port: int, timeout: float) -> dist.Store:
     # A store's own retries cannot be interrupted, and each prints a C++ stack.
     for _ in attempts(timeout):
         try:
@@ -200,6 +235,6 @@ def _dial_store(host: str, port: int, timeout: float) -> dist.Store:
         else:
             return dist.TCPStore(host, port, timeout=timedelta(seconds=timeout))
     raise CollectiveError(
-        f"Nothing answered at {host}:{port} within {timeout:g} s ({cause}). Start rank 0 there, "
-        "or fix --rendezvous or --collective_timeout."
+        f"Nothing answered at {host}:{port} within {timeout:g} s ({cause}). Start the rank or "
+        "the rendezvous that belongs there, or fix --rendezvous or --collective_timeout."
     )

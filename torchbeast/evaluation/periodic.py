@@ -109,10 +109,8 @@ class Evaluator:
             set_greedy(spec.agent)
         # The envs of a server that is down would never play.
         fleet = self._fleet if isinstance(self._fleet, Fleet) else None
-        if fleet and config.env_servers and (live := fleet.live_servers()):
-            evaluation = evaluation._replace(
-                config=evaluation.config.model_copy(update={"env_servers": tuple(live)})
-            )
+        if fleet:
+            evaluation = evaluation._replace(config=config.model_copy(update=fleet.live_servers()))
         # Otherwise acting is drawing from the same stream meanwhile, and must not be set back.
         with forked_rng(evaluation.device, config.deterministic or not fleet):
             if not self._players:

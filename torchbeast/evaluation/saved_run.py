@@ -23,7 +23,7 @@ from torchbeast.fleet.handshake import EnvSpaces
 from torchbeast.learning import compute
 from torchbeast.players.opponents import Entrant
 from torchbeast.protocol import rpcenv
-from torchbeast.protocol.addresses import list_servers
+from torchbeast.protocol.addresses import are_running, count_on_ray, list_servers
 from torchbeast.runs import trust
 from torchbeast.runs.checkpoints import load_checkpoint, restore_weights
 from torchbeast.runs.directory import find_checkpoint
@@ -124,6 +124,8 @@ def settings_for(
     given = command.model_dump(exclude_unset=True, exclude={"as_json", "video", "against", *own})
     given |= {f"eval_{name}": getattr(command, name) for name in own}
     dropped = {"num_servers", "disable_cuda", "pipes_basename"}
+    if count_on_ray(flags.get("env_servers", ())):
+        dropped.add("env_servers")
     if "env" in given:
         dropped |= {"env_servers", *["env_kwargs"] * (given["env"] != flags.get("env"))}
     kept = {name: value for name, value in flags.items() if name not in dropped}
@@ -139,12 +141,12 @@ def settings_for(
         config = config.model_copy(update=alone)
     check_importable("agent", config.agent or "", "--agent module:name")
     presets.require_secrets(config, ("env_kwargs", "agent_kwargs", "env_options"))
-    in_use = config.model_dump() | ({"env": None} if config.env_servers else {})
-    trust.check_saved(in_use, given, path)
-    if config.env_servers:
+    is_served = are_running(config.env_servers)
+    trust.check_saved(config.model_dump() | ({"env": None} if is_served else {}), given, path)
+    if is_served:
         config = _on_servers(config, command)
     else:
-        _check_local_env(config, had_servers=bool(flags.get("env_servers")))
+        _check_local_env(config, had_servers=are_running(flags.get("env_servers", ())))
     if (
         saved["env_options"] not in ({}, to_saved(config.env_options))
         and "env_options" not in given

@@ -21,7 +21,7 @@ from torchbeast.protocol import batched_env_pb2 as wire
 from torchbeast.protocol import batched_env_pb2_grpc as service
 from torchbeast.protocol import messages, rpcenv
 from torchbeast.protocol.access import Access, read_access
-from torchbeast.protocol.addresses import check_owner, list_servers_once_saved
+from torchbeast.protocol.addresses import are_running, check_owner, list_servers_once_ready
 from torchbeast.settings.config import Config
 
 M = TypeVar("M", bound=Message)
@@ -128,7 +128,7 @@ class Dialer(NamedTuple):
 
 def ask_env_names(config: Config) -> dict[str, str]:
     """Waits until one of --env_servers answers. Returns what each that does is serving."""
-    if not config.env_servers:
+    if not are_running(config.env_servers):
         return {}
     dialer = Dialer.for_remote_servers(config)
     with contextlib.closing(LoopThread()) as loop:
@@ -154,7 +154,7 @@ async def _wait_for_names(dialer: Dialer, entries: Sequence[str], timeout: float
     start, has_told = time.monotonic(), False
     faults: dict[str, ServerFault] = {}
     while (left := start + timeout - time.monotonic()) > 0:
-        addresses = list_servers_once_saved(entries)
+        addresses = list_servers_once_ready(entries, left)
         seconds = min(left, ANSWER_SECONDS)
         answers = await asyncio.gather(*(_ask(dialer, at, seconds) for at in addresses))
         pairs = list(zip(addresses, answers, strict=True))

@@ -3,9 +3,9 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import dataclasses
 import logging
 from collections.abc import Callable
+from typing import Any
 
 from torchbeast import _core
 from torchbeast.envs.factory import EnvFactory
@@ -13,13 +13,14 @@ from torchbeast.errors import EnvError, UsageError
 from torchbeast.fleet.admission import Admission
 from torchbeast.fleet.assignment import assign_envs
 from torchbeast.fleet.connection import FleetContext
-from torchbeast.fleet.dialing import ANSWER_SECONDS, Dialer
+from torchbeast.fleet.dialing import ANSWER_SECONDS
 from torchbeast.fleet.event_loop import LoopThread, wait_at_most
 from torchbeast.fleet.events import EventLog, printable
 from torchbeast.fleet.handshake import EnvSpaces, Handshakes, SpacesVote
-from torchbeast.fleet.hosts import Host, LocalGrpcHost, LocalHost, RemoteHost, ThisProcess
+from torchbeast.fleet.on_ray import RayServers
+from torchbeast.fleet.server_list import ServerList
 from torchbeast.fleet.supervisor import ServerSupervisor
-from torchbeast.protocol.addresses import list_servers, list_servers_once_saved
+from torchbeast.protocol.addresses import count_on_ray
 from torchbeast.protocol.messages import check_group_size
 from torchbeast.server.workers import allow_descriptors
 from torchbeast.settings.config import Config
@@ -28,8 +29,6 @@ from torchbeast.settings.sizes import Share
 # Deadlines are counted in these, so that they stand still while the process is suspended.
 _TICK_SECONDS = 0.25
 _MOST_NAMED = 4
-
-_MAX_DEFAULT_SERVERS = 16
 
 
 class Fleet:
@@ -46,10 +45,22 @@ class Fleet:
         if config.num_servers == 0:
             # One group, so that a debugger sees one env thread.
             config = config.model_copy(update={"groups_per_server": 1})
-        self._config, self._share = config, share
-        self._server_list = ServerList(config, factory, share)
-        self._needs_every_server = config.deterministic or not config.env_servers
         self.event_log, self._admission, self._vote = EventLog(), Admission(), SpacesVote()
+        with contextlib.ExitStack() as parts:
+            if count := count_on_ray(config.env_servers):
+                placed = RayServers(config, factory, share.on_ray or count, self.event_log)
+                parts.callback(placed.close)
+                config = config.model_copy(update=placed.settings)
+            self._server_list = ServerList(config, factory, share)
+            self._set_up(config, share, resumes, max_game_steps)
+            parts.callback(self._loop.close)
+            parts.callback(lambda: self._loop.run(self._stop()))
+            self._loop.run(self._start())
+            self.close = parts.pop_all().close
+
+    def _set_up(self, config: Config, share: Share, resumes: int, max_game_steps: int) -> None:
+        self._config, self._share = config, share
+        self._needs_every_server = config.deterministic or not config.env_servers
         self._handshakes = handshakes = Handshakes(config, share.tasks, resumes, max_game_steps)
         self._context = FleetContext(
             config, handshakes, self._vote, self._admission, self.event_log, self._review
@@ -62,11 +73,6 @@ class Fleet:
         self._misses_any_server = False
         self._is_closing = asyncio.Event()
         self._loop = LoopThread()
-        try:
-            self._loop.run(self._start())
-        except BaseException:
-            self.close()
-            raise
 
     @property
     def spare_cores(self) -> int:
@@ -97,13 +103,14 @@ class Fleet:
 
         return self._loop.run(find())
 
-    def live_servers(self) -> list[str]:
-        """Those that are stepping envs or building them, by their names in the server list."""
+    def live_servers(self) -> dict[str, Any]:
+        """The settings for another fleet on those of --env_servers that are up, if any is."""
 
         async def find() -> list[str]:
             return [name for name, supervisor in self._supervisors.items() if supervisor.is_alive]
 
-        return self._loop.run(find())
+        live = tuple(self._loop.run(find())) if self._config.env_servers else ()
+        return {"env_servers": live, "token_file": self._config.token_file} if live else {}
 
     def wait_for_env_spaces(self, seconds: float) -> bool:
         """Returns whether `env_spaces` will now answer at once."""
@@ -133,10 +140,6 @@ class Fleet:
         if self._error:
             raise self._error
 
-    def close(self) -> None:
-        with contextlib.closing(self._loop):
-            self._loop.run(self._stop())
-
     async def _start(self) -> None:
         self._ticks = asyncio.create_task(self._tick())
         await self._admission.set_env_options(self._handshakes.env_options)
@@ -157,7 +160,7 @@ class Fleet:
     async def _tick(self) -> None:
         try:
             while not await wait_at_most(self._is_closing, _TICK_SECONDS):
-                if self._server_list.has_file and self._server_list.reread(self.event_log):
+                if await self._server_list.reread(self.event_log):
                     await self._follow_server_list(is_new=True)
                 self._count_time()
                 self._review()
@@ -258,55 +261,3 @@ class Fleet:
         self._error = self._error or error
         if not self._env_spaces.done():
             self._env_spaces.set_exception(error)
-
-
-class ServerList:
-    """The servers that a learner should be using. A file of them may change in a run."""
-
-    def __init__(self, config: Config, factory: EnvFactory, share: Share) -> None:
-        self._config = config
-        self.has_file = any(entry.startswith("@") for entry in config.env_servers)
-        if config.env_servers:
-            self._dialer = Dialer.for_remote_servers(config)
-            self.names = list_servers_once_saved(config.env_servers)
-        elif config.num_servers == 0:
-            self.names = [""]
-            self._factory = dataclasses.replace(factory, atari_threads=share.cores)
-        else:
-            count = config.num_servers or min(share.cores, _MAX_DEFAULT_SERVERS)
-            threads = max(1, share.cores // count)
-            self._packed = dataclasses.replace(factory, atari_threads=threads).pack()
-            # Those of --pipes_basename, which all learners of a host share.
-            self.names = [str(share.local_rank * count + number) for number in range(count)]
-        self._last_reading: list[str] | str = self.names
-        self._told = ""
-
-    def host(self, name: str) -> Host:
-        if self._config.env_servers:
-            return RemoteHost(name, self._dialer)
-        if self._config.num_servers == 0:
-            return ThisProcess(self._factory)
-        if (basename := self._config.pipes_basename) or self._config.transport == "grpc":
-            return LocalGrpcHost(self._packed, basename and f"{basename}.{name}")
-        return LocalHost(self._packed)
-
-    def reread(self, event_log: EventLog) -> bool:
-        """Returns whether `names` changed. A file may be half saved, so it is read twice."""
-        reading: list[str] | str
-        try:
-            reading = list_servers(self._config.env_servers)
-        except UsageError as error:
-            reading = str(error)
-        is_steady, self._last_reading = reading == self._last_reading, reading
-        if not is_steady:
-            return False
-        if isinstance(reading, str):
-            if reading != self._told:
-                event_log.say(
-                    logging.WARNING, f"{reading} Until then, the servers stay as they are."
-                )
-            self._told = reading
-            return False
-        has_changed = set(reading) != set(self.names)
-        self.names, self._told = reading, ""
-        return has_changed

@@ -9,7 +9,7 @@ import pickle
 import re
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -159,6 +159,15 @@ def copy_fitting_weights(agent: nn.Module, saved: Mapping[str, Any], path: Path)
     return words
 
 
+def set_aside(folder: Path, names: Sequence[str]) -> Path:
+    """Moves any of these files of a run to a new folder in its directory, and returns that."""
+    (aside := folder / EARLIER / f"{time.time():.3f}").mkdir(parents=True)
+    for name in names:
+        if (folder / name).exists():
+            (folder / name).rename(aside / name)
+    return aside
+
+
 class Archive:
     """The checkpoints beside model.tar: the last few, and the best."""
 
@@ -182,10 +191,7 @@ class Archive:
         self._best = {}
         if not (names := [name for name in names if (self._folder / name).exists()]):
             return None
-        (aside := self._folder / EARLIER / f"{time.time():.3f}").mkdir(parents=True)
-        for name in names:
-            (self._folder / name).rename(aside / name)
-        return f"Moved {' and '.join(names)} to {aside}, as {why}."
+        return f"Moved {' and '.join(names)} to {set_aside(self._folder, names)}, as {why}."
 
     def keep_latest(self, step: int) -> None:
         """A copy, so that writing over model.tar by hand cannot change it."""

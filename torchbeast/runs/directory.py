@@ -103,14 +103,14 @@ def refuse_mistyped_xpid(savedir: str, xpid: str, is_alone: bool) -> None:
 class RunDirectory:
     """Makes the directory if need be, and keeps other runs out of it until `close`."""
 
-    def __init__(self, savedir: str, xpid: str | None) -> None:
+    def __init__(self, savedir: str, xpid: str | None, has_lost_holder: bool = False) -> None:
         self._savedir = expand(savedir)
         try:
             self._savedir.mkdir(parents=True, exist_ok=True)
             self.xpid = xpid or self._claim_new_name()
             self.path = (self._savedir / self.xpid).resolve()
             self.path.mkdir(parents=True, exist_ok=True)
-            self.lease = Lease(self.path)
+            self.lease = Lease(self.path, has_lost_holder)
         except OSError as error:
             raise UsageError(
                 f"Cannot write to {error.filename}: {error.strerror}. Change --savedir or --xpid."

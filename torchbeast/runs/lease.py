@@ -12,11 +12,14 @@ import time
 from pathlib import Path
 
 from torchbeast.errors import UsageError
+from torchbeast.processes import start_of, system
 
 NAME = ".lock"
-RENEW_SECONDS = 3.0
+RENEW_SECONDS = 1.0
 # How long a lease from another host may stand unchanged. No two clocks are compared.
 STALE_SECONDS = 30.0
+# The same, when all the hosts that a job still has are starting again.
+LOST_SECONDS = 4.0
 _POLL_SECONDS = 0.2
 _READ_TRIES = 3
 
@@ -24,10 +27,12 @@ _READ_TRIES = 3
 class Lease:
     """Held from construction until `release`. A thread renews it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, has_lost_holder: bool = False) -> None:
         self._path = folder / NAME
-        holder = {"host": socket.gethostname(), "pid": os.getpid(), "system": _system()}
-        holder |= {"started": _start_of(os.getpid()), "token": secrets.token_hex(8)}
+        self._stale_seconds = LOST_SECONDS if has_lost_holder else STALE_SECONDS
+        self.was_abandoned = False  # By a holder that died.
+        holder = {"host": socket.gethostname(), "pid": os.getpid(), "system": system()}
+        holder |= {"started": start_of(os.getpid()), "token": secrets.token_hex(8)}
         self._claim = json.dumps(holder).encode() + b"\n"
         self._descriptor = self._acquire()
         self._checked_at = -RENEW_SECONDS
@@ -98,11 +103,12 @@ class Lease:
         holder = {}
         with contextlib.suppress(ValueError):
             holder = json.loads(found.partition(b"\n")[0])
-        if holder.get("system") == _system():
-            is_alive = _start_of(holder["pid"]) == holder["started"]
+        if holder.get("system") == system():
+            is_alive = start_of(holder["pid"]) == holder["started"]
         else:
-            print(f"Waiting up to {STALE_SECONDS:g} s for {self._path} to lapse.", file=sys.stderr)
-            deadline = time.monotonic() + STALE_SECONDS
+            seconds = self._stale_seconds
+            print(f"Waiting up to {seconds:g} s for {self._path} to lapse.", file=sys.stderr)
+            deadline = time.monotonic() + seconds
             while (now := self._read()) == found and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)
             is_alive = now not in (found, None)
@@ -113,6 +119,7 @@ class Lease:
                 "Stop it, or choose another --xpid."
             )
         if self._read() == found:
+            self.was_abandoned = True
             self._path.unlink(missing_ok=True)
 
     def _renew(self) -> None:
@@ -120,17 +127,3 @@ class Lease:
             with contextlib.suppress(OSError):
                 os.pwrite(self._descriptor, secrets.token_hex(8).encode(), len(self._claim))
                 os.fsync(self._descriptor)
-
-
-def _system() -> str:
-    """Equal for processes that can see each other's ids: one user, boot and container."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{boot} {Path('/proc/self/ns/pid').readlink()} {os.getuid()}"
-
-
-def _start_of(pid: int) -> str | None:
-    """When a live process started, which tells it from a later one with its id."""
-    with contextlib.suppress(OSError):
-        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-        return None if state == "Z" else fields[18]
-    return None

@@ -43,10 +43,10 @@ def write_metadata(path: Path, metadata: dict[str, Any]) -> None:
 
 
 def starting_metadata(
-    config: Config, earlier: dict[str, Any], step: int, changes: Changes
+    config: Config, earlier: dict[str, Any], step: int, changes: Changes, date: str
 ) -> dict[str, Any]:
     """For a run that starts at `step`. `earlier` is the metadata of the run that it resumes."""
-    start, settings = describe_start(), config.model_dump(mode="json")
+    start, settings = describe_start() | {"date_start": date}, config.model_dump(mode="json")
     if settings["env_options"] != earlier.get("args", {}).get("env_options"):
         start["env_options"] = settings["env_options"]
     # An older checkpoint may have been put back since.

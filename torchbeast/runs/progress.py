@@ -30,19 +30,25 @@ class Progress:
     """Shows a run's messages and status, and copies them to out.log."""
 
     def __init__(
-        self, messages: Path, step: int, total_steps: int, status_line: str, secrets: Sequence[str]
+        self,
+        messages: Path,
+        step: int,
+        total_steps: int,
+        status_line: str,
+        secrets: Sequence[str],
+        is_silent: bool = False,
     ) -> None:
         """`secrets` are kept out of the messages, where an env's error may have put them."""
         self._secrets = [text for text in secrets if len(text) >= _SHORTEST_SECRET]
         # A logger of its own, so that two runs in one process keep their messages apart.
         self._logger = logging.Logger("torchbeast")
         self._total_steps, self._status_line = total_steps, status_line
-        self._bar = _make_bar() if sys.stderr.isatty() else None
+        self._bar = _make_bar() if sys.stderr.isatty() and not is_silent else None
         handlers: list[logging.Handler] = [_MessageFile(messages, encoding="utf-8")]
         if self._bar:
             self._task = self._bar.add_task("", total=total_steps, completed=step)
             self._bar.start()
-        else:
+        elif not is_silent:
             handlers.append(logging.StreamHandler())
         for handler in handlers:
             handler.setFormatter(_FORMAT)
@@ -52,12 +58,21 @@ class Progress:
         self._named: set[str] = set()
 
     def say(self, message: str, level: int = logging.INFO) -> None:
-        for secret in self._secrets:
-            message = message.replace(secret, HIDDEN)
-        self._logger.log(level, "%s", message, stacklevel=3)
+        self._logger.log(level, "%s", message := self._without_secrets(message), stacklevel=3)
         if self._bar:
             console = self._bar.console
             console.out(_wrap(message, console.width), highlight=False)
+
+    def note(self, error: str) -> None:
+        """Writes it to out.log alone."""
+        logger = logging.Logger("torchbeast")
+        logger.addHandler(self._logger.handlers[0])
+        logger.error("%s", self._without_secrets(error))
+
+    def _without_secrets(self, message: str) -> str:
+        for secret in self._secrets:
+            message = message.replace(secret, HIDDEN)
+        return message
 
     def show(self, row: Mapping[str, Any], symptoms: Sequence[Symptom]) -> None:
         """A symptom gets one warning, and stays in the status for as long as it lasts."""

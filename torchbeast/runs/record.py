@@ -1,15 +1,17 @@
-"""All that rank 0 writes while a run lasts: its log, metadata, checkpoints and messages."""
+"""All that is written while a run lasts: its log, metadata, checkpoints and messages."""
 
 import contextlib
 import functools
 import logging
 import shlex
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from torchbeast.errors import CollectiveError, EnvError, SaveError, UsageError
 from torchbeast.files import remove_partial_files
 from torchbeast.fleet.events import last_line
 from torchbeast.runs.checkpoints import Archive, save_checkpoint
@@ -45,10 +47,13 @@ class Record:
         step: int,
         earlier_metadata: dict[str, Any],
         changes: Changes,
+        date: str,
+        is_copy: bool,
     ) -> None:
+        """`date` is that of this start. One that `is_copy` says nothing outside its directory."""
         self._path, self._lease = directory.path, directory.lease
         self._config = config
-        self._metadata = starting_metadata(config, earlier_metadata, step, changes)
+        self._metadata = starting_metadata(config, earlier_metadata, step, changes, date)
         # What stays true if this start never saves.
         self._of_checkpoint = earlier_metadata if step else None
         self._lease.check()
@@ -59,7 +64,7 @@ class Record:
         directory.mark_as_latest()
         secrets = [text for name in MAY_HAVE_SECRETS for text in secrets_in(getattr(config, name))]
         self.progress = Progress(
-            self._path / MESSAGES, step, config.total_steps, config.status_line, secrets
+            self._path / MESSAGES, step, config.total_steps, config.status_line, secrets, is_copy
         )
         with self._warning_of_failure():
             if words := self._archive.set_aside_stale(self._metadata["args"]):
@@ -68,7 +73,7 @@ class Record:
         if not config.disable_tensorboard:
             events = functools.partial(TensorBoard, self._path, self._metadata["args"], step)
             self._feeds.append(Feed("TensorBoard", events, self.progress.say))
-        if config.wandb_project:
+        if config.wandb_project and not is_copy:
             run = functools.partial(WeightsAndBiases, self._path, self._metadata)
             self._feeds.append(Feed("Weights & Biases", run, self.progress.say))
 
@@ -108,6 +113,12 @@ class Record:
         self._lease.check()
         with self._warning_of_failure():
             save_checkpoint(self._path / DIVERGED, contents)
+
+    def note_error(self, error: Exception) -> None:
+        """In out.log alone, since whoever catches the error shows it."""
+        is_ours = isinstance(error, UsageError | EnvError | CollectiveError | SaveError)
+        lines = (traceback.format_exception_only if is_ours else traceback.format_exception)(error)
+        self.progress.note(f"The run ends with an error.\n{''.join(lines).rstrip()}")
 
     def add_histogram(self, name: str, step: int, values: NDArray[Any]) -> None:
         for feed in self._feeds:

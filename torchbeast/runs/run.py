@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from torchbeast.agents.data import Rollout, Summary
 from torchbeast.collective.group import Group, gather_json
-from torchbeast.errors import Diverged, EnvError, SaveError, UsageError
+from torchbeast.errors import CollectiveError, Diverged, EnvError, SaveError, UsageError
 from torchbeast.fleet.events import MAX_MESSAGES, EventLog, Message
 from torchbeast.learning import diagnostics
 from torchbeast.learning.compute import Times, Trace
@@ -44,7 +44,7 @@ class Opponents(Protocol):
 
 
 class Run:
-    """Counts rollouts and updates, and logs, evaluates and saves. Only rank 0's has a `record`."""
+    """Counts rollouts and updates, logs, evaluates and saves. One rank a disk has a `record`."""
 
     def __init__(
         self,
@@ -65,6 +65,9 @@ class Run:
         # Takes a function that says when to stop. Returns columns for the log, or None if stopped.
         self.evaluator: Callable[[Callable[[], bool]], dict[str, float] | None] | None = None
         self.has_diverged: Callable[[int, Rollout | None], bool] = lambda _policy, _rollout: False
+        self.take_over: Callable[[], Record | None] = lambda: None
+        # Whether it was told to stop while it had no server, and so may never get a rollout.
+        self.is_stranded = False
         self.league: Opponents | None = None
         self._saved_league: dict[str, Any] = {}  # It outlasts a start without self-play.
         self.vector_size = 1
@@ -73,7 +76,7 @@ class Run:
         self.policies, self._replays, self._decision = policies, replays, decision
         self._learners, self._record = learners, record
         self._event_log = event_log
-        # Another rank's messages wait for the next row to reach rank 0.
+        # Messages wait for the next row to reach the other ranks' records.
         self._unsent: deque[Message] = deque(maxlen=MAX_MESSAGES)
         self._owes_sync = self._missed_an_evaluation = False
         # What all learners have found wrong together. It is raised once they have saved.
@@ -120,14 +123,15 @@ class Run:
     def while_waiting(self) -> bool:
         """Passes on the fleet's events. Returns whether to stop waiting for a rollout."""
         self._take_events()
-        return self._may_stop_alone()
+        has_lost_servers = bool(self.config.env_servers) and not self._event_log.servers_up
+        self.is_stranded = has_lost_servers and self._decision.wants_to_stop
+        return self._may_stop_alone() or self.is_stranded
 
     def _take_events(self) -> None:
         self.metrics.add_events(events := self._event_log.take())
         for level, text in events.messages:
             self.say(text, level)
-        if not self._record:
-            self._unsent += events.messages
+        self._unsent += events.messages
 
     def _may_stop_alone(self) -> bool:
         """One of several must go on to the next sync, where the others hear of its signal."""
@@ -231,7 +235,12 @@ class Run:
             raise
         finally:
             try:
-                if self._record and not is_whole and self.policies.reducer.is_replicated:
+                saves_alone = not is_whole and self.policies.reducer.is_replicated
+                if saves_alone and not self._record and isinstance(error, CollectiveError):
+                    self._record = self.take_over()
+                if self._record and isinstance(error, Exception):
+                    self._record.note_error(error)
+                if self._record and saves_alone:
                     self._write_row_now(None)
                     is_saved, has_diverged = self._save_last(has_diverged)
             finally:
@@ -304,7 +313,7 @@ class Run:
         self._unsent.clear()
         reports, unsent = zip(*(gather_json(learners, ours) if learners else [ours]), strict=True)
         for rank, messages in enumerate(unsent):
-            for level, text in messages:
+            for level, text in messages * (learners is not None and rank != learners.rank):
                 self.say(f"Rank {rank}: {text}", level)
         if row := self.metrics.merge(reports):
             row |= self.settings.as_columns()

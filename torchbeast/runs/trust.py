@@ -4,18 +4,15 @@ import contextlib
 import functools
 import importlib.machinery
 import importlib.util
-import os
 import re
 import shlex
-import site
-import sys
 import sysconfig
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from torchbeast.errors import UsageError
-from torchbeast.importing import attribute_at, import_module
+from torchbeast.importing import attribute_at, import_module, is_installed
 from torchbeast.runs.directory import RECENT, SNAPSHOTS
 
 _LIST = "~/.config/torchbeast/named.txt"
@@ -77,7 +74,7 @@ def _token_entries(settings: Mapping[str, Any]) -> list[str]:
 def _entry_of(name: str) -> str:
     """A name of the user's own stands for another file in another folder."""
     origin = _origin_of(name.partition(":")[0])
-    return ascii(name) if not origin or _is_installed(origin) else f"{name!a} {str(origin)!a}"
+    return ascii(name) if not origin or is_installed(origin) else f"{name!a} {str(origin)!a}"
 
 
 def _danger_of(name: str, run_folder: Path) -> str | None:
@@ -89,7 +86,7 @@ def _danger_of(name: str, run_folder: Path) -> str | None:
     elif not origins[0]:
         return None  # Its import will say that it is missing.
     for origin in filter(None, origins):
-        if _is_installed(origin):
+        if is_installed(origin):
             return "is a part of your Python installation"
         if origin.is_relative_to(run_folder):
             return "came with the run"
@@ -98,7 +95,7 @@ def _danger_of(name: str, run_folder: Path) -> str | None:
     owner = getattr(found, "__module__", None) or "builtins"
     if callable(found) and not isinstance(found, functools.partial) and owner != module:
         home = _origin_of(owner)
-        if not home or _is_installed(home):
+        if not home or is_installed(home):
             return f"{module} does not define"
     return None
 
@@ -125,16 +122,6 @@ def _origin_of(module: str) -> Path | None:
     return (
         Path(spec.origin if spec.has_location and spec.origin else places[0]).absolute().resolve()
     )
-
-
-def _is_installed(origin: Path) -> bool:
-    folders = [
-        *map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib")),
-        *site.getsitepackages(),
-        *(entry for entry in sys.path if Path(entry).name in ("site-packages", "dist-packages")),
-        os.fspath(Path(__file__).parent.parent),  # We may be a checkout.
-    ]
-    return any(origin.is_relative_to(Path(folder).resolve()) for folder in folders)
 
 
 def _read_list() -> set[str]:

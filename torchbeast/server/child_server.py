@@ -1,6 +1,6 @@
-"""gRPC servers as children: of a learner that wants gRPC, or of `polybeast_env --num_servers`.
+"""gRPC servers as children: of a learner that wants gRPC, of a Ray actor, or of `polybeast_env`.
 
-The second kind is restarted when it dies.
+The last kind is restarted when it dies.
 """
 
 import asyncio
@@ -41,8 +41,11 @@ class Service(NamedTuple):
 class ServerProcess(ChildProcess):
     """With no `address`, it listens on a socket that only this user can reach."""
 
-    def __init__(self, service: Service, address: str | None = None) -> None:
-        self._folder = None if address else _make_socket_folder()
+    def __init__(
+        self, service: Service, address: str | None = None, folder: Path | None = None
+    ) -> None:
+        """It removes `folder` when it ends, even if this process has been killed."""
+        self._folder = folder if address else _make_socket_folder()
         self.address = address or f"unix:{self._folder}/env"
         super().__init__(
             "torchbeast.server.child_server", (tuple(service), self.address, self._folder)

@@ -18,7 +18,7 @@ INCIDENTAL = {
     *("connect_timeout", "start_timeout", "step_timeout", "collective_timeout"),
     *("checkpoint_interval", "keep_checkpoints", "disable_checkpoint", "write_profiler_trace"),
     *("disable_tensorboard", "wandb_project", "status_line", "acting_device", "cuda_graphs"),
-    "fast",
+    *("fast", "peer_timeout"),
 }
 
 Changes = dict[str, list[Any]]  # For each setting, its value before and after, as they are saved.

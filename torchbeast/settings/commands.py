@@ -1,8 +1,9 @@
-"""The flags of the commands that work on a run directory."""
+"""The flags of the commands under `torchbeast`."""
 
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from torchbeast.settings.config import (
     AccessSettings,
@@ -12,6 +13,7 @@ from torchbeast.settings.config import (
     Natural,
     Options,
     PathText,
+    Seconds,
     Servers,
     Settings,
     split_commas,
@@ -30,6 +32,13 @@ def _as_columns(value: Any) -> Any:
     typed = split_commas(value)
     parts = (_DIAGNOSTICS if name == "diagnostics" else [name] for name in typed)
     return tuple(dict.fromkeys(name for part in parts for name in part))
+
+
+def _as_hosts(text: str) -> str:
+    match = re.fullmatch(r"([0-9]{1,4})(?::([0-9]{1,4}))?", text.strip())
+    if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]) <= 1024:
+        raise ValueError("write MIN:MAX or one number, from 1 to 1024")
+    return f"{match[1]}:{match[2] or match[1]}"
 
 
 class _RunSettings(Settings):
@@ -104,6 +113,37 @@ class ExportCommand(_PolicySettings):
     """For an env with players, the name of a policy, or of one player."""
     output: PathText | None = None
     """The .pt2 or .onnx file to write. By default model.pt2 or model-POLICY.pt2, in the run."""
+
+
+class LaunchCommand(Settings):
+    """Job"""
+
+    rendezvous: str | None = None
+    """HOST:PORT of `torchbeast rendezvous`, or a free port of a host that stays in the job."""
+    hosts: Annotated[str, AfterValidator(_as_hosts)] = "1:8"
+    """The fewest and the most hosts that train together, as MIN:MAX, or their one number."""
+    num_learners: Annotated[Count, Field(le=1024)] | None = None
+    """Learners on this host. By default one for each GPU, or one."""
+    job: PathText = "torchbeast"
+    """A name that keeps this job apart from others at the same rendezvous."""
+    max_restarts: Natural = 3
+    """How often in a row the learners may fail while the hosts stay the same."""
+    collective_timeout: Seconds = 900.0
+    """Seconds to wait for the rendezvous and enough hosts, and for the learners to stop."""
+
+
+class SlurmCommand(Settings):
+    """Job"""
+
+    num_learners: Annotated[Count, Field(le=1024)] | None = None
+    """Learners on each of their nodes. By default one for each GPU, or one."""
+
+
+class RendezvousCommand(Settings):
+    """Rendezvous"""
+
+    address: str = "127.0.0.1:29400"
+    """This host's name or address, and a port. Unless it is loopback, every interface listens."""
 
 
 class CompareCommand(_RunSettings):

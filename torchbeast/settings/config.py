@@ -165,7 +165,7 @@ class ActingSettings(Settings):
     num_servers: Annotated[Natural, Field(le=1024)] | None = None
     """Server processes of each learner; 0 steps envs in its own. By default one a core, to 16."""
     env_servers: Servers = ()
-    """Running servers to use in place of local ones: HOST:PORT,HOST:FIRST-LAST or @FILE."""
+    """Servers to use in place of local ones: HOST:PORTS, @FILE, dns:NAME:PORTS or ray:N."""
     groups_per_server: Annotated[Count, Field(le=1024)] = 2
     """Groups of envs on each server, each with a process. Raise it for envs that mostly wait."""
     transport: Literal["auto", "grpc"] = "auto"
@@ -326,6 +326,8 @@ class LearnerSettings(Settings):
     """The most that one allreduce of gradients carries, in MiB."""
     collective_timeout: Seconds = 900.0
     """Seconds that a learner waits for the others, at start-up and in each collective."""
+    peer_timeout: Annotated[Seconds, Field(ge=1)] = 20.0
+    """Seconds after which a learner of another host counts as lost, if it has no heartbeat."""
     check_collectives: bool = False
     """Check before each collective that all ranks are making the same call. Slow."""
 

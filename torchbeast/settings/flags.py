@@ -132,6 +132,20 @@ def parse_flags_and_runs(
     return model(**flags), runs
 
 
+def parse_flags_and_command(
+    model: type[SettingsT], command: str, description: str, argv: Sequence[str]
+) -> tuple[SettingsT, list[str]]:
+    """For flags that each take a value, and then another command with all of its own."""
+    words, end = list(argv), 0
+    while end < len(words) and words[end].startswith("-") and words[end] != "--":
+        end += 1 if "=" in words[end] else 2
+    parser = _Parser(command, f"{USAGE} COMMAND ...", description)
+    settings, rest = model(**_parse(parser, model, words[:end])), words[end:]
+    if not (rest := rest[rest[:1] == ["--"] :]):
+        parser.error("it needs a command to run, such as polybeast --xpid NAME")
+    return settings, rest
+
+
 def _parse(parser: _Parser, model: type[Settings], argv: Sequence[str] | None) -> dict[str, Any]:
     for title, fields in flag_groups(model).items():
         group = parser.add_argument_group(title)

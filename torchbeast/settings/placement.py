@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torchbeast.collective.meeting import read_ranks
+from torchbeast.collective.meeting import read_local_ranks, read_ranks
 from torchbeast.errors import UsageError, did_you_mean
-from torchbeast.protocol.addresses import expand_ports
+from torchbeast.protocol.addresses import expand_ports, may_change
 from torchbeast.settings.config import Config
 
 MAX_BYTES = 2**24
@@ -114,7 +114,7 @@ def _problems_of(item: Any) -> Iterator[str]:
         return
     for address in servers:
         try:
-            if not address.strip().startswith("@"):
+            if not may_change(address.strip()):
                 expand_ports(address.strip(), "env_servers")
         except UsageError as error:
             yield str(error).rstrip(".")
@@ -169,15 +169,15 @@ def find_place(given: Config) -> Place:
                 f"`torchrun --standalone --nproc-per-node {place.size}`, or call torchbeast.train."
             )
         return place
-    local_rank, local_size = read_ranks("LOCAL_RANK", "LOCAL_WORLD_SIZE") or (None, 1)
-    if local_rank is not None and given.num_learners not in (None, local_size):
+    local_rank, local_size = read_local_ranks()
+    if local_size and given.num_learners not in (None, local_size):
         raise UsageError(
             f"--num_learners is {given.num_learners}, but torchrun started {local_size} on this "
             "host. Drop it, or make it equal to --nproc-per-node."
         )
     # Each torchrun counts as a host, even if two have one name, as containers may.
     host = f"{socket.gethostname()} {os.environ.get('GROUP_RANK', '')}"
-    place = Place(*ranks, local_rank, local_size, host, is_launched=True)
+    place = Place(*ranks, local_rank, local_size or 1, host, is_launched=True)
     return _placed_by(_table(given), place) if given.rank_table else place
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torchbeast.errors import UsageError
-from torchbeast.protocol.addresses import numbered_pipes
+from torchbeast.protocol.addresses import are_running, count_on_ray, numbered_pipes
 from torchbeast.settings.config import STOCK_AGENTS, AccessSettings, Config, EvaluationSettings
 from torchbeast.settings.recipe import BASE, Situation, recipe
 from torchbeast.settings.saved_values import HIDDEN, hidden_keys, with_secrets
@@ -140,7 +140,7 @@ _RIVALS = (("num_servers", "env_servers"), ("shard", "sync_every"))
 _FOR_ONE_START = (
     *("backend", "rendezvous", "rank_table", "collective_timeout", "check_collectives"),
     *("disable_checkpoint", "time_limit", "pipes_basename", "write_profiler_trace"),
-    "acting_device",
+    *("acting_device", "peer_timeout"),
 )
 
 _OF_SERVERS = (
@@ -287,7 +287,11 @@ def _check_together(config: Config) -> None:
         )
     if config.env_servers and config.num_servers is not None:
         raise UsageError("--env_servers takes the place of local servers. Drop --num_servers.")
-    if config.env_servers and (config.env_kwargs or config.vector_env != "auto"):
+    if count_on_ray(config.env_servers) and (config.token_file or config.tls_ca or config.tls_cert):
+        raise UsageError(
+            "ray:N makes its own token, and has no TLS. Drop --token_file and --tls_*."
+        )
+    if are_running(config.env_servers) and (config.env_kwargs or config.vector_env != "auto"):
         raise UsageError(
             "A server chooses what it runs. Give --env_kwargs and --vector_env to polybeast_env."
         )

@@ -11,7 +11,7 @@ import numpy as np
 
 from torchbeast.envs.images import SMALLEST_NATURE_SIDE, SMALLEST_SIDE, image_side
 from torchbeast.envs.spaces import AnySpace, flatten_space, has_box
-from torchbeast.protocol.addresses import list_servers
+from torchbeast.protocol.addresses import count_on_ray, list_fixed_servers
 from torchbeast.settings.config import Config
 
 # What an env with vectors for observations gets, if no setting is given.
@@ -116,11 +116,16 @@ def _sizes(given: Mapping[str, Any], situation: Situation) -> dict[str, int]:
 
 def _fewest_envs(config: Config, learners: int) -> int:
     """One for each task, and for each learner on each remote server."""
-    named = list_servers(entry for entry in config.env_servers if not entry.startswith("@"))
+    named = list_fixed_servers(config.env_servers)
     # Ranks may name different servers, and must still agree.
     may_differ = learners > 1 and bool(config.env_servers or config.rank_table)
     tasks = config.env.count(",") + 1
-    return max(learners * max(len(named), 1), tasks, BASE["num_actors"] * may_differ)
+    return max(
+        learners * max(len(named), 1),
+        tasks,
+        count_on_ray(config.env_servers),
+        BASE["num_actors"] * may_differ,
+    )
 
 
 def _for_observations(space: AnySpace) -> dict[str, Any]:

@@ -15,7 +15,7 @@ import gymnasium
 from torchbeast.collective.meeting import share_of
 from torchbeast.envs.factory import Tasks
 from torchbeast.errors import UsageError
-from torchbeast.protocol.addresses import list_servers
+from torchbeast.protocol.addresses import count_on_ray, list_fixed_servers
 from torchbeast.settings import presets
 from torchbeast.settings.config import STOCK_AGENTS, Config
 from torchbeast.settings.placement import Place
@@ -106,6 +106,7 @@ class Share(NamedTuple):
     tasks: Tasks
     local_rank: int = 0
     vector_size: int = 1  # Each group gets a multiple of this many envs.
+    on_ray: int = 0  # Servers of ray:N. With 0, all of them.
 
 
 def share_at(place: Place, config: Config) -> Share:
@@ -118,8 +119,13 @@ def share_at(place: Place, config: Config) -> Share:
         share_of(total, place.rank, place.size)
         for total in (config.num_actors, config.batch_size, config.max_learner_queue_size or 0)
     )
-    # A file's list may change, so the fleet only warns of that.
-    servers = list_servers(entry for entry in config.env_servers if not entry.startswith("@"))
+    if 0 < (on_ray := count_on_ray(config.env_servers)) < place.size or on_ray > config.num_actors:
+        raise UsageError(
+            f"--env_servers ray:N is a total over the learners, so N must be from {place.size} to "
+            f"--num_actors ({config.num_actors})."
+        )
+    # Other lists may change, so the fleet only warns of those.
+    servers = list_fixed_servers(config.env_servers)
     if len(env_ids) < len(servers):
         raise UsageError(
             f"--num_actors must be at least {len(servers) * place.size}, "
@@ -133,4 +139,5 @@ def share_at(place: Place, config: Config) -> Share:
         cores,
         Tasks.of_run(config.env, range(config.num_actors)),
         place.local_rank or 0,
+        on_ray=len(share_of(on_ray, place.rank, place.size)),
     )
