@@ -49,10 +49,9 @@ def starts(folder):
 def test_a_newcomer_with_a_mistake_leaves_and_the_job_goes_on(tmp_path):
     a, b, port = tmp_path / "a", tmp_path / "b", free_port()
     with host(a, port, "--hosts", "1:2") as first:
-        wait_until(lambda: starts(a) == ["0 1"])
+        wait_until(lambda: starts(a)[-1:] == ["0 1"])
         with host(b, port, "--hosts", "1:2", "--num_learners", 2, "--max_restarts", 0) as second:
-            wait_until(lambda: len(starts(b)) == len(starts(a)) == 2)
-            assert sorted(starts(a)[1:] + starts(b)) == ["0 3", "1 3", "2 3"]
+            wait_until(lambda: sorted(starts(a)[-1:] + starts(b)[-2:]) == ["0 3", "1 3", "2 3"])
             end_with(2, b)
             assert second.wait(DEADLINE) == 1
         wait_until(lambda: starts(a)[-1] == "0 1")

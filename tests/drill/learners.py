@@ -107,22 +107,22 @@ class Job:
         """Returns the time of the round's first update."""
 
         def last_rounds():
-            rounds = []
+            found = []
             for at, launcher in self._launchers.items():
                 assert launcher.poll() is None, self._output(self._hosts[at])
                 notes = self._notes(at)
                 begins = [i for i, note in enumerate(notes) if note["event"] == "start"]
-                rounds.append(notes[begins[-1] :] if begins else [])
-            return rounds
+                found.append(notes[begins[-1] :] if begins else [])
+            return found
 
         def is_training():
-            rounds = last_rounds()
+            rounds[:] = last_rounds()
             is_new = all(len(notes) > 8 and notes[0]["time"] > since for notes in rounds)
             ids = {(notes[0]["round"], notes[0]["size"]) for notes in rounds * is_new}
             return len(ids) == 1 and ids.pop()[1] == len(rounds)
 
+        rounds = []
         wait_until(is_training)
-        rounds = last_rounds()
         for notes in zip(*rounds, strict=False):
             assert len({(note["step"], note["weights"]) for note in notes}) == 1
         assert rounds[0][0]["step"] >= updated, "a finished update was lost"

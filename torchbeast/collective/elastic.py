@@ -14,7 +14,7 @@ from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousTime
 
 from torchbeast.collective.meeting import RESTARTS_VARIABLE
 from torchbeast.collective.ranks import POLL_SECONDS, caught_signals, describe_status, run_ranks
-from torchbeast.collective.rendezvous import Job, Rendezvous, Round
+from torchbeast.collective.rendezvous import Job, Rendezvous, Round, answers
 from torchbeast.collective.store_meeting import in_thread
 from torchbeast.errors import CollectiveError
 from torchbeast.signals import REQUEUE_STATUS, WARNING_SIGNALS
@@ -72,14 +72,14 @@ class _Host:
         last: Round | None = None
         failures, has_failed, is_newcomer = 0, False, True
         while current := self._meet(has_failed):
-            failures += current.follows_failure
+            failures += bool(last and current.follows_failure)
             # A host that came or went explains a failure.
             if last and last.launchers != current.launchers:
                 failures, is_newcomer = 0, False
             elif last and not current.follows_failure:
                 _say("The same hosts meet again. If this repeats, check that their clocks agree.")
             # A newcomer with a mistake in its command must give up before the others do.
-            if failures * bool(last) > self._limits.max_restarts + (not is_newcomer):
+            if failures > self._limits.max_restarts + (not is_newcomer):
                 raise CollectiveError(
                     f"The learners failed {failures} times in a row on the same hosts. "
                     "The output of one of those has the cause."
@@ -88,7 +88,7 @@ class _Host:
             if self._is_final(status, current):
                 return status if status >= 0 else 1
             has_failed = status not in (-signal.SIGTERM, REQUEUE_STATUS)
-            failures *= bool(last) and time.monotonic() - started_at < _STEADY_SECONDS
+            failures *= time.monotonic() - started_at < _STEADY_SECONDS
             last = current
         _say("The job has finished on other hosts.")
         return 0
@@ -151,9 +151,8 @@ class _Host:
                     time.sleep(_LOOK_SECONDS)
             except _STORE_ERRORS:
                 # Training needs no rendezvous. One that is back knows nothing of this round.
-                while not is_over:
-                    with contextlib.suppress(*_STORE_ERRORS):
-                        return Rendezvous(self._job, _BRIEF_SECONDS).close()
+                while not (is_over or answers(self._job.host, self._job.port)):
+                    time.sleep(_LOOK_SECONDS)
 
         def signals_so_far() -> list[signal.Signals]:
             if not sent and (self._caught or change.done()):

@@ -22,6 +22,8 @@ from torchbeast.errors import UsageError
 
 # A host is out of the job after this many heartbeats have failed to come.
 _HEARTBEAT_SECONDS, _MISSED_HEARTBEATS = 0.5, 8
+# A job of a fixed size gains little by counting one out soon, so it waits this much longer.
+_PATIENCE = 8
 # All hosts rewrite one key, so larger jobs beat more slowly.
 _HOSTS_AT_FULL_RATE = 8
 # How long a round stays open once it has enough hosts. They look once a second.
@@ -83,7 +85,8 @@ class Rendezvous:
                 last_call=timedelta(seconds=_LAST_CALL_SECONDS * pace),
             ),
             keep_alive_interval=_HEARTBEAT_SECONDS * pace,  # type: ignore[arg-type]
-            keep_alive_max_attempt=_MISSED_HEARTBEATS,
+            keep_alive_max_attempt=_MISSED_HEARTBEATS
+            * (_PATIENCE if job.fewest == job.most else 1),
         )
         self._place, self._of_round = (0, 0), self._store
         self._finishes_before = self._count_finishes(0)
@@ -146,6 +149,12 @@ class Rendezvous:
 
     def _count_finishes(self, more: int) -> int:
         return self._store.add(f"torchbeast/{self._job.name}/finishes", more)
+
+
+def answers(host: str, port: int) -> bool:
+    with contextlib.suppress(OSError), socket.create_connection((host, port), _SILENT_SECONDS):
+        return True
+    return False
 
 
 def _open(job: Job, timeout: float) -> Store:
