@@ -106,7 +106,7 @@ TABLES = {
     "players": [
         _game("tictactoe", "Tic-tac-toe", 1_000_000, 1, "share of games not lost", "--self_play"),
         _game("connect_four", "Connect Four", 2_000_000, 0.98, "share of wins", "--self_play"),
-        _game("spread", "`simple_spread`", 4_500_000, -17.7, "return", "--critic_keys", "state"),
+        _game("spread", "`simple_spread`", 6_000_000, -17.7, "return", "--critic_keys", "state"),
         _game("speaker_listener", "`simple_speaker_listener`", 1_000_000, -20, "return"),
         _game("kuhn", "Kuhn poker", 500_000, -0.2, "minus the exploitability", "--self_play"),
     ],
