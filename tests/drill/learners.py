@@ -1,6 +1,7 @@
 """Learners on hosts with a disk each join, are killed and are cut off while they solve CartPole."""
 
 import collections
+import itertools
 import json
 import random
 import re
@@ -151,10 +152,10 @@ def drill(network, faults, seed):
     job, chance = Job(network, count=3, peer_timeout=5), random.Random(seed)
     job.strike("join", 0)
     job.seconds.clear()
+    losses = itertools.cycle(["kill", "partition", "kill", "pre-emption", "partition"])
     for _ in range(faults):
-        kinds = ["join"] * 3 * bool(job.absent())
-        kinds += ["kill", "kill", "partition", "pre-emption"] * (len(job.present()) > 1)
-        fault = chance.choice(kinds)
+        is_join = len(job.present()) == 1 or (job.absent() and chance.random() < 0.5)
+        fault = "join" if is_join else next(losses)
         # Rank 0's host is the one whose loss could cost the most.
         victims = job.absent() if fault == "join" else [job.first_host(), *job.present()]
         job.strike(fault, chance.choice(victims))
