@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from torchbeast.errors import UsageError, did_you_mean
+from torchbeast.importing import without_gc
 from torchbeast.settings.commands import (
     CompareCommand,
     EvalCommand,
@@ -209,7 +210,8 @@ def _store_address(typed: str | None, flag: str) -> tuple[str, int]:
     # torch would print a C++ stack for each connection that ends. It reads this as it is imported.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
-    from torchbeast.collective.store_meeting import split_tcp_url
+    with without_gc():
+        from torchbeast.collective.store_meeting import split_tcp_url
 
     if not (address := split_tcp_url(f"tcp://{(typed or '').strip().removeprefix('tcp://')}")):
         raise UsageError(f"Give {flag} HOST:PORT, such as head:29400.")
