@@ -136,6 +136,15 @@ def test_it_resumes_and_is_evaluated(tensor, kind, capsys):
 
 
 @pytest.mark.slow
+def test_two_learners_each_step_their_share(tensor):
+    run = tensor | {"num_learners": 2, "eval_interval": 100, "eval_episodes": 8}
+    result = torchbeast.train(Counters, total_steps=120, **run)
+    assert result.metrics["step"] >= 120
+    lengths = [envs.episode_length(0, env, episode) for env in range(4, 8) for episode in (0, 1)]
+    assert result.metrics["eval/mean_return"] == sum(lengths) / 8
+
+
+@pytest.mark.slow
 def test_vmas_trains(tensor):
     with start(tensor_envs.Vmas, **tensor, total_steps=150) as learner:
         norms = [learner.update(rollout)["grad_norm"] for rollout in learner.rollouts()]

@@ -214,18 +214,19 @@ class EnvFactory:
     def _resolve(self) -> Callable[..., Any] | EnvSpec:
         if self.registry:
             self.registry.restore()
-        if not isinstance(self.source, str):
-            assert not isinstance(self.source, Sequence)
-            return self.source
-        if self.source == "Mock":
+        (source,) = (task.source for task in self.split())  # A lone task may come in a list.
+        if not isinstance(source, str):
+            assert not isinstance(source, Sequence)
+            return source
+        if source == "Mock":
             return Mock
-        module, colon, name = self.source.partition(":")
+        module, colon, name = source.partition(":")
         if not colon:
-            return find_spec(self.source)
-        import_module(module, f"--env {self.source}")
+            return find_spec(source)
+        import_module(module, f"--env {source}")
         if name in gymnasium.registry or not all(map(str.isidentifier, name.split("."))):
             return find_spec(name)
-        return import_callable(self.source, "--env")
+        return import_callable(source, "--env")
 
     def _make_from_spec(self, spec: EnvSpec, offers: Mapping[str, int]) -> AnyEnv:
         if atari.is_atari(spec) and self.kwargs.get("render_mode"):
