@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 import pytest
+from support.checks import read_log
 from support.commands import DEADLINE, TESTS, wait_until
 
 # Its env is in a module that only the learner's host can import.
@@ -78,6 +79,16 @@ def test_a_run_outlasts_a_lost_node_and_uses_a_new_one(network, start_node):
         assert not list(host.folder.glob("torchbeast-*"))
     score = head.run("torchbeast", "eval", run_dir, "--episodes", 1, cwd=head.folder, env=variables)
     assert "mean return 28" in score
+
+
+def test_two_learners_share_the_servers(network, start_node):
+    head = start_node(network.hub, 2)
+    flags = ["--env", "CartPole-v1", "--env_servers", "ray:2", "--num_learners", 2, "--xpid", "run"]
+    head.run("polybeast", *flags, "--total_steps", 2000, "--connect_timeout", 300, cwd=head.folder)
+    last = read_log(head.folder / "logs" / "torchbeast" / "run")[-1]
+    assert int(last["step"]) >= 2000
+    assert int(last["servers_up"]) == 2
+    wait_until(lambda: not re.search("torchbeast.server|Placed", head.commands()))
 
 
 def test_without_a_cluster_it_starts_none(network, start_node):
