@@ -38,7 +38,7 @@ class SAC(torchbeast.Agent):
         replay_gigabytes: float | None = None,
         samples_per_insert: float = 128,
         min_steps: int = 1000,
-        n_step: int = 3,
+        n_step: int = 1,  # Longer sums are of older policies' actions. With 3, HalfCheetah stalls.
     ) -> None:
         super().__init__(observation_space, action_space, config)
         if config.core != "none" or not _is_continuous(action_space):
