@@ -19,6 +19,7 @@ from benchmarks.workloads import WORKLOADS
 from torchbeast.settings.sizes import count_cores
 
 _ENVS, _LIKE = 4096, WORKLOADS["vector"]
+_COLUMNS_ON_A_GPU = _ENVS
 _GRAVITY, _TOTAL_MASS, _POLE_MASS, _HALF_LENGTH, _FORCE, _SECONDS = 9.8, 1.1, 0.1, 0.5, 10.0, 0.02
 _FURTHEST, _STEEPEST, _LONGEST = 2.4, math.radians(12), 500
 
@@ -54,22 +55,26 @@ class CartPoles(gymnasium.vector.VectorEnv[Any, Any, Any]):
         return self.state, goes_on.float(), terminated, truncated, {}
 
 
-def report_tensor(seconds: float, repeats: int) -> Iterator[str]:
+def report_tensor(seconds: float, repeats: int, device: str = "cpu") -> Iterator[str]:
+    # A GPU would take as long for each of the workload's batches as for one of these.
+    width = _LIKE.batch_size if device == "cpu" else _COLUMNS_ON_A_GPU
     settings = _LIKE.settings | {"env": f"{__name__}:CartPoles", "vector_env": "tensor"}
-    counts = sorted({1, max(1, count_cores() // 2), count_cores()})
+    settings |= {"num_actors": _ENVS, "batch_size": width, "disable_cuda": device == "cpu"}
+    counts = sorted({1, max(1, count_cores() // 2), count_cores()}) if device == "cpu" else [1]
     rates, bare = [], []
     for _ in range(repeats):
-        bare.append(max(in_fresh_process(_bare_rate, seconds, threads) for threads in counts))
-        rates.append(measure_rate(settings | {"num_actors": _ENVS}, seconds))
+        bare.append(max(in_fresh_process(_bare_rate, seconds, it, width, device) for it in counts))
+        rates.append(measure_rate(settings, seconds))
     shares = ratios((rate.steps_per_second for rate in rates), bare)
     yield f"{spread(shares, '.0%', ' of a bare loop')}, {describe(rates)}"
     yield f"  bare loop, with its best number of threads: {spread(bare, ',.0f', ' steps/s')}"
 
 
-def _bare_rate(seconds: float, threads: int) -> float:
+def _bare_rate(seconds: float, threads: int, width: int, device: str) -> float:
     """Every step counts, also those that reset an env and that ours leaves out."""
     torch.set_num_threads(threads)
-    env, network = CartPoles(_ENVS, torch.device("cpu")), plain.PlainNetwork("mlp", (4,), 2)
+    env = CartPoles(_ENVS, torch.device(device))
+    network = plain.PlainNetwork("mlp", (4,), 2).to(device)
     optimizer = torch.optim.Adam(network.parameters(), 0.003, fused=True)
     meter, seen = Meter(_ENVS, _ENVS, seconds), env.reset()[0]
     deadline = time.monotonic() + seconds + 600
@@ -81,7 +86,7 @@ def _bare_rate(seconds: float, threads: int) -> float:
             observations.append(seen)
             rows.append((action, log_prob, reward, 0.99 * ~terminated))
         leaves = [torch.stack(it) for it in (observations, *zip(*rows, strict=True))]
-        for part in zip(*(leaf.split(_LIKE.batch_size, 1) for leaf in leaves), strict=True):
+        for part in zip(*(leaf.split(width, 1) for leaf in leaves), strict=True):
             plain.update(network, optimizer, *part)
         if figures := meter.add_update(_ENVS * _LIKE.unroll_length):
             return figures["steps_per_second"]

@@ -12,7 +12,6 @@ from gymnasium.spaces import Tuple
 
 from torchbeast.acting.actor import Actor, ThreadedActor, TurnTakingActor
 from torchbeast.acting.devices import Devices
-from torchbeast.acting.inference import Inference
 from torchbeast.acting.policy import PolicySpec
 from torchbeast.acting.probes import (
     check_ignores_critic_keys,
@@ -83,7 +82,6 @@ def assemble(
     signals: StopSignals,
     started_at: float,
     parts: contextlib.ExitStack,
-    has_stock_loop: bool,
 ) -> tuple[RolloutSource, Run]:
     """Returns the source of rollouts, and the run. Closing `parts` ends them both.
 
@@ -103,8 +101,9 @@ def assemble(
     devices = Devices(device, config.acting_device, has_streams=fleet is not None)
     specs, updater_makers = [], []
     for agent, own, team in zip(agents, spaces, teams.values(), strict=True):
-        make_inference, make_updater = _prepare(agent, own, config, devices, has_stock_loop, parts)
-        specs.append(PolicySpec(agent, own, team, make_inference=make_inference, is_training=True))
+        spec = PolicySpec(agent, own, team, is_training=True)
+        spec, make_updater = _prepare(spec, config, devices, parts)
+        specs.append(spec)
         updater_makers.append(make_updater)
     # These copy the agents, before --shard takes hold of their parameters.
     league = League(config, teams, specs, env) if config.self_play or config.opponents else None
@@ -245,15 +244,10 @@ def _teams_of(config: Config, env: EnvSpaces) -> Teams:
 
 
 def _prepare(
-    agent: Agent,
-    spaces: EnvSpaces,
-    config: Config,
-    devices: Devices,
-    has_stock_loop: bool,
-    parts: contextlib.ExitStack,
-) -> tuple[Callable[..., Inference], Callable[..., Updater]]:
-    """Checks an agent, and returns what to use for its `Inference` and its `Updater`."""
-    device = devices.learning
+    spec: PolicySpec, config: Config, devices: Devices, parts: contextlib.ExitStack
+) -> tuple[PolicySpec, Callable[..., Updater]]:
+    """Checks an agent. Returns how it is to act, and what to use for its `Updater`."""
+    agent, spaces, device = spec.agent, spec.spaces, devices.learning
     check_ignores_critic_keys(agent, spaces, device)
     if not config.disable_checkpoint:
         check_loadable(agent.state_dict())
@@ -262,10 +256,10 @@ def _prepare(
     if config.precision == "bfloat16":
         parts.enter_context(in_bfloat16(agent, find_heads(agent, spaces, device)))
     if config.fast == "off":
-        return Inference, Updater
+        return spec, Updater
     from torchbeast.fast import accelerate  # Here, so that a run without it needs none of it.
 
-    return parts.enter_context(accelerate(agent, config, spaces, devices, has_stock_loop))
+    return parts.enter_context(accelerate(spec, config, devices))
 
 
 def _has_diverged(

@@ -49,7 +49,7 @@ def train(
 
 
 def _train_here(env: EnvSource | None, agent: AgentSource | None, config: Config) -> "Learner":
-    with _StockLoop(env, agent, config) as learner:
+    with Learner(env, agent, config) as learner:
         for rollout in learner.rollouts():
             learner.update(rollout)
     return learner
@@ -70,7 +70,6 @@ class Learner:
 
     run_dir: Path
     rank: int
-    _has_stock_loop = False
 
     def __init__(
         self,
@@ -97,7 +96,7 @@ class Learner:
                 from torchbeast.assembly import assemble
 
             self._source, self._run = assemble(
-                plan, agent, meeting, fleet, signals, started_at, parts, self._has_stock_loop
+                plan, agent, meeting, fleet, signals, started_at, parts
             )
             self.env_options = self._run.env_options
             self.run_dir, self.rank = self._run.path, place.rank
@@ -226,9 +225,3 @@ def _refuse_replaced_losses() -> None:
                 f"torchbeast.{name} was replaced, but the stock loss does not call it by that "
                 "name. Override Agent.loss."
             )
-
-
-class _StockLoop(Learner):
-    """Nothing of the user's runs between its updates."""
-
-    _has_stock_loop = True

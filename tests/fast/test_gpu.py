@@ -1,20 +1,25 @@
 """Training on a GPU, and its CUDA graphs, against plain torch."""
 
+import collections
 import copy
 import itertools
 import math
+import threading
 import warnings
 
 import optree
 import pytest
 import torch
+from gymnasium import spaces
 from support import envs
-from support.agents import Tallying, Uniform
+from support.agents import Tallying, Tiny, Uniform
 from support.checks import assert_exact, read_log, take
 from support.commands import run
 from support.ranks import needs_gpus
 from support.sampled import NEST, WITH_IMAGES, Echo
 from support.syncing import fixed_rollout
+from support.tensor_envs import Counters
+from torch import nn
 
 import torchbeast
 
@@ -42,33 +47,73 @@ def plain_optimizer(agent):
     return torch.optim.RMSprop(agent.parameters(), **options)
 
 
-def count_calls(module):
-    """Of Python. A replay makes none."""
-    calls = []
-    module.register_forward_hook(lambda *_: calls.append(None))
-    return calls
+@pytest.fixture
+def replays(monkeypatch):
+    """Counts them. A tensor env's acting counts as learning, whose thread it shares."""
+    counts, replay = collections.Counter(), torch.cuda.CUDAGraph.replay
+
+    def counted(graph):
+        counts["acting" if "acting" in threading.current_thread().name else "learning"] += 1
+        replay(graph)
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", counted)
+    return counts
+
+
+class StaticTiny(Tiny):
+    static = True
+    temperature = 1.0
+
+    def forward(self, step, state):
+        out = self.heads(self.hidden(step.observation).tanh())
+        policy = torch.distributions.Categorical(logits=out[..., 1:] / self.temperature)
+        return torchbeast.Output(policy, out[..., 0]), state
+
+
+def step_plainly(plain, stepper, rollout, metrics, max_norm):
+    stepper.param_groups[0]["lr"] = metrics["learning_rate"]
+    stepper.zero_grad()
+    (loss := plain.loss(rollout)[0]).backward()
+    norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), max_norm)
+    stepper.step()
+    assert metrics["total_loss"] == pytest.approx(loss.item(), rel=0.01, abs=0.01)
+    assert metrics["grad_norm"] == pytest.approx(norm.item(), rel=0.01)
 
 
 @each_optimizer
 @with_and_without_graphs
-def test_updates_are_those_of_plain_torch(make_learner, optimizer, graphs):
+def test_updates_are_those_of_plain_torch(make_learner, optimizer, graphs, replays):
     settings = optimizer | {"epsilon": 0.01, "grad_norm_clipping": 5, "total_steps": 300}
     with make_learner(envs.Counter, use_lstm=True, cuda_graphs=graphs, **settings) as learner:
         plain = copy.deepcopy(learner.agent).cuda()
-        stepper, calls, rates = plain_optimizer(plain), count_calls(learner.agent), set()
+        stepper, rates = plain_optimizer(plain), set()
         for turn, whole in enumerate(itertools.islice(learner.rollouts(), 16)):
             rollout = whole.columns(slice(turn % 2, None))
             metrics = learner.update(rollout)
-            stepper.param_groups[0]["lr"] = metrics["learning_rate"]
             rates.add(metrics["learning_rate"])
-            stepper.zero_grad()
-            (loss := plain.loss(rollout)[0]).backward()
-            norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 5)
-            stepper.step()
-            assert metrics["total_loss"] == pytest.approx(loss.item(), rel=0.01, abs=0.01)
-            assert metrics["grad_norm"] == pytest.approx(norm.item(), rel=0.01)
-    assert (len(rates), len(calls)) == (16, 8 if graphs == "on" else 16)
+            step_plainly(plain, stepper, rollout, metrics, 5)
+    assert (len(rates), replays["learning"]) == (16, 10 if graphs == "on" else 0)
     torch.testing.assert_close(learner.agent.state_dict(), plain.state_dict(), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("network", ["nature", "resnet"])
+@with_and_without_graphs
+def test_convolutions_learn_as_plain_torch_does_on_the_cpu(make_learner, network, graphs, replays):
+    settings = {"network": network, "cuda_graphs": graphs, "epsilon": 0.01, "learning_rate": 1e-4}
+    # With TensorFloat-32, torch's default, a convolution keeps only three digits.
+    exactly = torch.backends.cudnn.flags(True, allow_tf32=False)
+    with exactly, make_learner(envs.Frames, **settings) as learner:
+        plain = copy.deepcopy(learner.agent).cpu()
+        stepper, first = plain_optimizer(plain), weights_in_a_row(plain)
+        for rollout in itertools.islice(learner.rollouts(), 8):
+            step_plainly(plain, stepper, rollout.to("cpu"), learner.update(rollout), 40)
+    assert replays["learning"] == (5 if graphs == "on" else 0)
+    ours, expected = weights_in_a_row(learner.agent), weights_in_a_row(plain)
+    assert (ours - expected).norm() < 0.02 * (expected - first).norm()
+
+
+def weights_in_a_row(agent):
+    return torch.cat([it.detach().cpu().flatten() for it in agent.parameters()])
 
 
 @each_optimizer
@@ -160,34 +205,111 @@ def test_every_kind_of_space_is_captured(small, settings):
     assert result.metrics["skipped_updates"] == 0
 
 
-def test_auto_captures_neither_a_users_agent_nor_the_update_of_their_loop(small, make_learner):
-    calls = {"act": 0, "loss": 0}
+def test_auto_does_not_capture_an_agent_that_is_not_static(small, replays):
+    assert torchbeast.train(envs.Counter, Tiny, total_steps=600, **small).metrics["updates"] > 10
+    assert not replays
 
-    class Counting(Uniform):
-        def forward(self, step, state):
-            calls["loss" if self.training else "act"] += 1
-            return super().forward(step, state)
 
-    result = torchbeast.train(envs.Counter, Counting, total_steps=600, **small)
-    assert calls["loss"] == result.metrics["updates"]
-    assert calls["act"] >= 600 / small["num_actors"]
-    with make_learner(envs.Counter) as learner:
-        losses, rollout = count_calls(learner.agent), next(learner.rollouts())
-        for _ in range(10):
+@pytest.mark.parametrize("agent", [None, StaticTiny])
+def test_auto_captures_a_static_agent_in_a_users_loop(make_learner, agent, replays):
+    with make_learner(envs.Counter, agent) as learner:
+        for rollout in itertools.islice(learner.rollouts(), 10):
+            learner.agent.zero_grad()
+            norm = learner.update(rollout)["grad_norm"]
+            gradients = [it.grad for it in learner.agent.parameters()]
+            assert nn.utils.get_total_norm(gradients).item() == pytest.approx(min(norm, 40), 1e-3)
+    assert replays["learning"] == 7
+    assert replays["acting"] > 10
+
+
+CHANGES = {
+    "number": lambda agent: setattr(agent, "temperature", 3.0),
+    "frozen": lambda agent: agent.hidden.requires_grad_(False),
+    "moved": lambda agent: setattr(agent.heads.bias, "data", agent.heads.bias.data + 1),
+    "hook": lambda agent: agent.hidden.register_forward_hook(lambda _, x, y: -y),
+    "gradient hook": lambda agent: agent.heads.weight.register_hook(lambda gradient: -gradient),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_graphs_follow_what_a_loop_does_to_the_agent(make_learner, change, replays):
+    with make_learner(envs.Counter, StaticTiny, epsilon=0.01) as learner:
+        plain = copy.deepcopy(learner.agent)
+        stepper = plain_optimizer(plain)
+        for turn, rollout in enumerate(itertools.islice(learner.rollouts(), 14)):
+            for agent in (learner.agent, plain) * (turn == 6):
+                CHANGES[change](agent)
+            step_plainly(plain, stepper, rollout, learner.update(rollout), 40)
+        late = take(learner, 10)[-1]
+    assert replays["learning"] == (3 if "hook" in change else 7)
+    torch.testing.assert_close(learner.agent.state_dict(), plain.state_dict(), rtol=0, atol=1e-4)
+    assert_acted_by(plain, late)
+
+
+def assert_acted_by(agent, rollout):
+    rollout = rollout.to("cuda")
+    policy = agent(rollout.steps, rollout.state)[0].policy
+    log_prob = policy.log_prob(torch.cat([rollout.action, rollout.action[-1:]]))[:-1]
+    torch.testing.assert_close(rollout.log_prob, log_prob, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("change", ["number", "hook"])
+def test_a_tensor_env_is_answered_by_a_graph_that_follows_the_agent(small, change, replays):
+    settings = small | {"vector_env": "tensor", "num_servers": None, "batch_size": 4}
+    with torchbeast.Learner(Counters, StaticTiny, torchbeast.Config(**settings)) as learner:
+        before = take(learner, 4)
+        assert_acted_by(learner.agent, before[-1])
+        assert replays.pop("learning") == 4 * 5 - 3
+        CHANGES[change](learner.agent)
+        after = take(learner, 4)
+    assert_acted_by(learner.agent, after[-1])
+    assert replays["learning"] == (0 if change == "hook" else 3 * 5 - 3)
+    assert_exact(before + after, length=0)
+
+
+class Gaussian(torchbeast.Agent):
+    static = True
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.mean = nn.Parameter(torch.full((2,), 3.0))
+
+    def forward(self, step, state):
+        mean = self.mean.expand(*step.first.shape, 2)
+        normal = torch.distributions.Normal(mean, torch.full_like(mean, 0.5))
+        return torchbeast.Output(torch.distributions.Independent(normal, 1), mean[..., 0]), state
+
+
+def test_torchs_normal_is_captured(make_learner, replays):
+    env = envs.in_mode("single", Echo, space=spaces.Box(-9, 9, (2,)))
+    with make_learner(env, Gaussian) as learner:
+        action = torchbeast.Rollout.cat(take(learner, 100)).action
+    assert replays["acting"] > 100
+    assert (action.mean().item(), action.std().item()) == pytest.approx((3, 0.5), abs=0.05)
+
+
+@pytest.mark.parametrize("core", ["lstm", "gru", "transformer"])
+def test_each_core_is_captured_and_acts_as_it_learns(make_learner, core, replays):
+    with make_learner(envs.Counter, core=core, learning_rate=0) as learner:
+        for rollout in itertools.islice(learner.rollouts(), 10):
             learner.update(rollout)
-    assert len(losses) == 10
+    assert replays["learning"] == 7
+    assert replays["acting"] > 10
+    assert_acted_by(learner.agent, rollout)
 
 
-def test_auto_captures_the_stock_loop(small):
-    calls = []
-    with torch.nn.modules.module.register_module_forward_hook(
-        lambda module, *_: calls.append(None) if isinstance(module, torchbeast.Agent) else None
-    ):
-        result = torchbeast.train(envs.Counter, total_steps=1000, **small)
-    assert len(calls) < 10 < result.metrics["updates"]
+@pytest.mark.parametrize(("agent", "env"), [("sac", "Pendulum-v1"), ("r2d2", "CartPole-v1")])
+def test_an_off_policy_agent_trains_and_resumes(tmp_path, agent, env):
+    settings = {"agent": agent, "num_servers": 0, "savedir": tmp_path, "xpid": "run", "seed": 0}
+    first, second = (torchbeast.train(env, total_steps=it, **settings) for it in (2000, 2500))
+    assert next(second.agent.parameters()).is_cuda
+    assert 0 < first.metrics["updates"] < second.metrics["updates"]
+    assert second.metrics["skipped_updates"] == 0
 
 
 class Reading(Uniform):
+    static = True
+
     def __init__(self, *arguments, where):
         super().__init__(*arguments)
         self.where = where
@@ -205,6 +327,16 @@ def test_an_agent_that_cannot_be_captured_is_told_why(where):
     result = run("polybeast", *flags, "--total_steps", 20_000)
     assert result.returncode == 2, result.stderr
     assert f"The agent's {where} cannot be captured as a CUDA graph" in result.stderr
+
+
+def test_auto_does_without_the_graphs_that_cannot_be_captured(small, replays):
+    settings = small | {"total_steps": 300}
+    torchbeast.train(envs.Counter, Reading, agent_kwargs={"where": "act"}, **settings)
+    assert set(replays) == {"learning"}
+    replays.clear()
+    with pytest.warns(UserWarning, match=r"waits for the GPU at .*test_gpu\.py"):
+        torchbeast.train(envs.Counter, Reading, agent_kwargs={"where": "loss"}, **settings)
+    assert set(replays) == {"acting"}
 
 
 @each_optimizer

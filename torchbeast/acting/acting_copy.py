@@ -29,15 +29,15 @@ class ActingCopy:
         self._has_extra_state = not source.state_dict().keys() <= self._tensor_names
         self._renew()
 
-    def follow(self, may_renew: bool = True) -> None:
-        """Brings it up to date. A change of layers needs a new copy, which `may_renew` allows."""
+    def follow(self) -> None:
+        """Brings it up to date. After a change of layers, `agent` is a new copy."""
         if not self._follow_attributes():
             self._check_same_parameters()
-            if not may_renew or getattr(self._source, "_is_fsdp_managed_module", False):
+            if getattr(self._source, "_is_fsdp_managed_module", False):
                 raise UsageError(
                     "The agent's layers, hooks or methods have changed, and acting cannot follow "
-                    "that under --shard or CUDA graphs. Make the change in the constructor of an "
-                    "agent of your own."
+                    "that under --shard. Make the change in the constructor of an agent of your "
+                    "own."
                 )
             self._renew()
         self.copy_state_to(self.agent)

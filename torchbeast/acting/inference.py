@@ -30,7 +30,6 @@ class Inference:
     """Calls the agent's `act`. The actor calls all but `serve` under the copy's lock."""
 
     path = "eager torch"  # How it computes, for the run's first line.
-    follows_new_layers = True
     seconds_served = 0.0
 
     def __init__(self, copy: ActingCopy, batch: Batch, devices: Devices) -> None:
@@ -54,6 +53,25 @@ class Inference:
     def act(self, step: Step, state: Nest) -> Nest:
         """As `Agent.act`."""
         return self._copy.agent.act(step, state)
+
+
+class TensorInference:
+    """Calls `advance`, which answers a step of all tensor envs with the acting copy.
+
+    That takes and returns nests of one shape. Whatever else it changes, it changes in place.
+    """
+
+    path = "torch, in turn with learning"
+
+    def __init__(self, copy: ActingCopy, advance: Callable[[Nest], Nest]) -> None:
+        self._copy, self._advance = copy, advance
+
+    def follow(self) -> None:
+        """Hears that the copy has new weights, and maybe new layers."""
+
+    def answer(self, stepped: Nest) -> Nest:
+        """The result may be overwritten by the next call."""
+        return self._advance(stepped)
 
 
 def non_finite_policy() -> Diverged:

@@ -9,7 +9,7 @@ from torchbeast import _core
 from torchbeast._core import RolloutSummary
 from torchbeast.acting.acting_copy import ActingCopy
 from torchbeast.acting.devices import Devices
-from torchbeast.acting.inference import Batch, Inference, as_acting
+from torchbeast.acting.inference import Batch, Inference, TensorInference, as_acting
 from torchbeast.acting.layout import (
     Layout,
     as_buffers,
@@ -31,6 +31,7 @@ class PolicySpec(NamedTuple):
     players: Sequence[int] = ()
     learns: bool = True  # Otherwise its steps reach no rollout.
     make_inference: Callable[[ActingCopy, Batch, Devices], Inference] = Inference
+    make_tensor_inference: Callable[..., TensorInference] = TensorInference
     is_training: bool = False  # Otherwise its `step.env_id` is that of training's last env.
 
 
@@ -87,7 +88,7 @@ class ActingPolicy:
 
     def publish(self, version: int) -> None:
         """Brings the copy up to date with its agent."""
-        self.copy.follow(self.inference.follows_new_layers)
+        self.copy.follow()
         self.version = version
         self.inference.follow(version)
 

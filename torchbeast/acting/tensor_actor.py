@@ -79,8 +79,6 @@ class TensorActor:
     With any other, they stay level, and only `take` waits for a GPU.
     """
 
-    path = "torch, in turn with learning"
-
     def __init__(
         self,
         specs: Sequence[PolicySpec],
@@ -103,16 +101,19 @@ class TensorActor:
         self._columns = _Columns(ids, unroll_length)
         self._action = to_device(self._layout.allocate(self._layout.action, count), device)
         self._no = torch.zeros(count, dtype=torch.bool, device=device)
-        self._in_episode, self._version = self._no, torch.zeros_like(ids)
+        self._in_episode, self._version = self._no.clone(), torch.zeros_like(ids)
         self._return, self._episode_length = torch.zeros_like(ids).double(), torch.zeros_like(ids)
         self._seen = envs.first_seen
         self._is_new, self._owes_reset, self._dropped = True, False, 0
         self._waiting_seconds = self._acting_seconds = 0.0
         self._timed_at = time.monotonic()
+        self._inference = spec.make_tensor_inference(self._copy, self._advance)
+        self.path = self._inference.path
 
     def publish(self, versions: Sequence[int]) -> None:
         with span("publishing"):
             self._copy.follow()
+            self._inference.follow()
         self._version.fill_(versions[0])
 
     def wait(
@@ -163,7 +164,7 @@ class TensorActor:
         self._copy.watch_layers()
 
     def close(self) -> None:
-        del self._columns
+        del self._columns, self._inference
 
     def _step(self) -> None:
         if self._is_new or self._owes_reset:
@@ -172,56 +173,70 @@ class TensorActor:
             return
         with span("waiting for envs"):
             result = self._envs.step(self._action)
-        valid, mode = self._in_episode, self._envs.mode
-        has_ended = (result.terminated | result.truncated) & valid
-        if mode is AutoresetMode.NEXT_STEP or not len(ended := np.flatnonzero(has_ended.cpu())):
-            self._continue_episodes(result, has_ended)
+        if (mode := self._envs.mode) is AutoresetMode.NEXT_STEP:
+            self._continue_episodes(result)
+            return
+        has_ended = result.terminated | result.truncated
+        if not len(ended := np.flatnonzero(has_ended.cpu())):
+            self._continue_episodes(result)
         elif mode is AutoresetMode.DISABLED:
-            self._continue_episodes(result, has_ended)
+            self._continue_episodes(result)
             self._open_episodes(ended, self._envs.reset(has_ended))
         else:
             # With no final observation the one before stands in, so a time limit is still no end.
             final = result.final or self._seen._replace(info=result.seen.info)
             seen = optree.tree_map(functools.partial(where, has_ended), final, result.seen)
-            self._continue_episodes(result._replace(seen=seen), has_ended)
+            self._continue_episodes(result._replace(seen=seen))
             self._open_episodes(ended, result.seen)
 
-    def _continue_episodes(self, result: Stepped, has_ended: Tensor) -> None:
+    def _continue_episodes(self, result: Stepped) -> None:
+        self._seen, start = result.seen, time.monotonic()
+        with span("acting"):
+            row, state = self._inference.answer(result._replace(final=None))
+        self._acting_seconds += time.monotonic() - start
+        self._columns.write(_ALL, row, state)
+
+    def _advance(self, result: Stepped) -> tuple[_Row, Nest]:
         """A row for every env. One whose episode ended a step ago has now been reset."""
-        valid, self._seen = self._in_episode, result.seen
-        reward = result.reward.where(valid, 0.0)
-        self._return = (self._return + reward).where(valid, 0.0)
-        self._episode_length = (self._episode_length + 1) * valid
+        valid = self._in_episode.clone()
+        has_ended = (result.terminated | result.truncated) & valid
+        torch.logical_not(has_ended, out=self._in_episode)
+        reward, first = result.reward.where(valid, 0.0), ~valid
+        self._return.add_(reward).masked_fill_(first, 0.0)
+        self._episode_length.add_(1).masked_fill_(first, 0)
         action = optree.tree_map(lambda leaf: where(valid, leaf, 0), self._action)
-        step = Step(result.seen.observation, action, reward, ~valid, result.seen.info)
-        self._add_rows(_ALL, step, (result.terminated & valid, valid, has_ended))
-        self._in_episode = ~has_ended
+        step = Step(result.seen.observation, action, reward, first, result.seen.info)
+        return self._act(_ALL, step, (result.terminated & valid, valid, has_ended))
 
     def _open_episodes(self, envs: _Envs, seen: Seen) -> None:
-        index, no = self._columns.index_of(envs), self._no
+        index, no, start = self._columns.index_of(envs), self._no, time.monotonic()
         self._return[index], self._episode_length[index] = 0, 0
         action = optree.tree_map(torch.zeros_like, self._action)
         step = Step(seen.observation, action, no.float(), ~no, seen.info)
         step, no = optree.tree_map(lambda leaf: leaf[index], (step, no))
-        self._add_rows(envs, step, (no, no, no))
-        self._in_episode, self._seen = ~self._no, seen
+        with span("acting"):
+            row, state = self._act(index, step, (no, no, no))
+        self._acting_seconds += time.monotonic() - start
+        self._columns.write(envs, row, state)
+        self._in_episode.fill_(True)
+        self._seen = seen
 
-    def _add_rows(self, envs: _Envs, step: Step, results: tuple[Tensor, Tensor, Tensor]) -> None:
-        index, start = self._columns.index_of(envs), time.monotonic()
+    def _act(
+        self, index: slice | Tensor, step: Step, results: tuple[Tensor, Tensor, Tensor]
+    ) -> tuple[_Row, Nest]:
+        """Returns the row of these envs, and their state before it."""
         step = step._replace(env_id=self._seen_ids[index])
-        state = optree.tree_map(lambda leaf: leaf[index], self._state)
-        with span("acting"), as_acting(torch.no_grad):
+        state = optree.tree_map(lambda leaf: leaf[index].clone(), self._state)
+        with as_acting(torch.no_grad):
             # Copies, because an agent may write to what it is given.
             inputs = optree.tree_map(lambda leaf: leaf[None].clone(), step)
             result = self._copy.agent.act(inputs, optree.tree_map(torch.clone, state))
             answer, next_state = check_result(result, self._layout, len(step.first))
-        self._acting_seconds += time.monotonic() - start
         action, log_prob, extras = optree.tree_map(lambda leaf: leaf[0], answer)
-        totals = self._return[index], self._episode_length[index]
-        row = _Row(step, extras, action, log_prob, self._version[index], *results, *totals)
-        self._columns.write(envs, row, state)
         kept = (self._action, self._state), (action, next_state)
         optree.tree_map_(lambda old, new: old.__setitem__(index, new), *kept)
+        totals = self._return[index], self._episode_length[index]
+        return _Row(step, extras, action, log_prob, self._version[index], *results, *totals), state
 
 
 class _Columns:
@@ -243,13 +258,16 @@ class _Columns:
         if not self._rows:
             leaves, self._structure = optree.tree_flatten(row)
             self._rows = [it.new_empty(self._length + 1, *it.shape) for it in leaves]
+            self._by_time = list(zip(*self._rows, strict=True))
             self._state = optree.tree_map(torch.clone, state)
         rows, positions = self._next_row[envs], np.arange(len(self._env_id))[envs]
-        place: Any = int(rows[0]), self.index_of(envs)
-        if (rows != rows[0]).any():
+        leaves = self._structure.flatten_up_to(row)
+        if len(rows) == len(self._env_id) and (rows == rows[0]).all():
+            torch._foreach_copy_(self._by_time[rows[0]], leaves)
+        else:
             place = tuple(torch.from_numpy(np.stack([rows, positions])).to(self._env_id.device))
-        for kept, leaf in zip(self._rows, self._structure.flatten_up_to(row), strict=True):
-            kept[place] = leaf
+            for kept, leaf in zip(self._rows, leaves, strict=True):
+                kept[place] = leaf
         if len(full := np.flatnonzero(rows == self._length)):
             own = _ALL if len(full) == len(rows) else torch.from_numpy(full)
             self._finish(positions[full], optree.tree_map(lambda leaf: leaf[own], state))

@@ -14,33 +14,34 @@ from typing import Any
 import torch
 
 from torchbeast.acting.devices import Devices
-from torchbeast.acting.inference import Inference
+from torchbeast.acting.inference import Inference, TensorInference
 from torchbeast.acting.layout import made_up_step
-from torchbeast.agents.agent import Agent, has_own_update, overrides
+from torchbeast.acting.policy import PolicySpec
+from torchbeast.agents.agent import Agent, has_own_update
 from torchbeast.agents.precision import wrapped
 from torchbeast.fast.acting import KernelInference
-from torchbeast.fast.cuda_graphs import GraphedInference, GraphedUpdater
+from torchbeast.fast.cuda_graphs import without_graph
+from torchbeast.fast.graphed_acting import GraphedInference, GraphedTensorInference
+from torchbeast.fast.graphed_learning import GraphedUpdater
 from torchbeast.fast.layers import on_kernels
 from torchbeast.fast.learning import KernelUpdater
-from torchbeast.fast.recording import change_to
 from torchbeast.fast.replay import describe
-from torchbeast.fleet.handshake import EnvSpaces
 from torchbeast.learning.update import Updater
 from torchbeast.settings.config import Config
 
-_OF_AN_UPDATE = "loss", "reward", "observe", "make_optimizer"
 # While it compiles, torch patches what every thread uses.
 _compiler_lock = threading.RLock()
 
 
 @contextlib.contextmanager
 def accelerate(
-    agent: Agent, config: Config, env_spaces: EnvSpaces, devices: Devices, has_stock_loop: bool
-) -> Iterator[tuple[Callable[..., Inference], Callable[..., Updater]]]:
-    """Makes `agent` faster inside the block, and yields what to use for `Inference` and `Updater`.
+    spec: PolicySpec, config: Config, devices: Devices
+) -> Iterator[tuple[PolicySpec, Callable[..., Updater]]]:
+    """Makes an agent faster inside the block, and yields how it acts and its kind of `Updater`.
 
     Its `state_dict` stays the same.
     """
+    agent, env_spaces = spec.agent, spec.spaces
     with contextlib.ExitStack() as undo:
         no_layers = _first(
             config.compile and "--compile", config.precision != "float32" and "--precision"
@@ -54,14 +55,11 @@ def accelerate(
             undo.enter_context(_compiled(agent))
 
         step = made_up_step(env_spaces, 1)
-        no_graphs = None
-        if config.cuda_graphs != "on":
-            no_graphs = _first(
-                config.cuda_graphs == "off" and "--cuda_graphs off",
-                config.deterministic and "--deterministic",
-                agent.static is not True and f"{type(agent).__name__} is not static",
-                *(change_to(it, name or "the agent", agent) for name, it in agent.named_modules()),
-            )
+        is_forced = config.cuda_graphs == "on"
+        no_graphs = _first(
+            config.cuda_graphs == "off" and "--cuda_graphs off",
+            config.deterministic and not is_forced and "--deterministic",
+        )
 
         def make_inference(*arguments: Any) -> Inference:
             if devices.acting.type == "cpu":
@@ -74,7 +72,14 @@ def accelerate(
                 return KernelInference(*arguments, step=step, kernels=kernels, no_replay=no_replay)
             if no_graphs or devices.stream_of_acting is None:
                 return _with_reason(Inference(*arguments), no_graphs)
-            return GraphedInference(*arguments, env_spaces=env_spaces)
+            return GraphedInference(*arguments, env_spaces=env_spaces, is_forced=is_forced)
+
+        def make_tensor_inference(*arguments: Any) -> TensorInference:
+            if devices.acting.type == "cpu":
+                return TensorInference(*arguments)
+            if no_graphs or devices.acting.type != "cuda":
+                return _with_reason(TensorInference(*arguments), no_graphs)
+            return GraphedTensorInference(*arguments, device=devices.acting, is_forced=is_forced)
 
         def make_updater(*arguments: Any) -> Updater:
             if has_own_update(agent):
@@ -83,18 +88,16 @@ def accelerate(
                 return updater
             if devices.learning.type == "cpu":
                 return KernelUpdater(*arguments, step=step, kernels=kernels, no_replay=no_weights)
-            # `static` promises nothing of these.
-            own = (overrides(agent, name) for name in _OF_AN_UPDATE)
-            is_users = not has_stock_loop or any(own)
-            is_auto = config.cuda_graphs == "auto"
-            reason = _first(no_graphs, is_auto and is_users and "your code runs in each update")
-            if reason or devices.learning.type != "cuda":
-                return _with_reason(Updater(*arguments), reason)
-            graphed = GraphedUpdater(*arguments, devices=devices)
+            if no_graphs or devices.learning.type != "cuda":
+                return _with_reason(Updater(*arguments), no_graphs)
+            graphed = GraphedUpdater(*arguments, devices=devices, is_forced=is_forced)
             undo.callback(graphed.forget_graphs)
             return graphed
 
-        yield make_inference, make_updater
+        faster = spec._replace(
+            make_inference=make_inference, make_tensor_inference=make_tensor_inference
+        )
+        yield faster, make_updater
 
 
 def _first(*reasons: Any) -> str | None:
@@ -102,7 +105,7 @@ def _first(*reasons: Any) -> str | None:
 
 
 def _with_reason(part: Any, reason: str | None) -> Any:
-    part.path += f" (no CUDA graph: {reason or 'its device has none'})"
+    part.path = without_graph(part.path, reason or "its device has none")
     return part
 
 

@@ -22,11 +22,12 @@ from torch.overrides import TorchFunctionMode
 
 from torchbeast import _core
 from torchbeast._core import Activation
-from torchbeast.agents.agent import NEVER_RECORDED, Agent, normalized_forward, promiser_of
+from torchbeast.agents.agent import Agent
 from torchbeast.agents.data import Output, Step
 from torchbeast.agents.normalization import RunningNorm
 from torchbeast.agents.policy_head import PolicyHead
 from torchbeast.fast import guards
+from torchbeast.fast.changes import change_to
 from torchbeast.fast.kernels import ConvShape, Dense
 from torchbeast.fast.losses import given_logits
 
@@ -388,34 +389,6 @@ def _positions_like(tensor: Tensor) -> Tensor:
 def _is_taken_whole(module: nn.Module) -> bool:
     is_head = type(module) is PolicyHead and not module._is_discrete
     return is_head or (isinstance(module, RunningNorm) and guards.is_from_library(type(module)))
-
-
-def change_to(module: nn.Module, name: str, agent: Agent) -> str | None:
-    """What a user has done to `module` that the agent's promise does not cover, if anything."""
-    kind = type(module)
-    if guards.has_hooks(module):
-        return f"{name} has a hook"
-    promiser = promiser_of(type(agent))
-    covers_layers = type(agent).__init__ is promiser.__init__ and not guards.is_from_library(
-        promiser
-    )
-    if (
-        not (covers_layers or "static" in vars(agent))
-        and module is not agent
-        and not guards.is_from_library(kind)
-    ):
-        return f"{name} is a {kind.__name__}, and {type(agent).__name__} does not itself set static"
-    replaced = [
-        key
-        for key, it in vars(module).items()
-        if callable(getattr(kind, key, None))
-        and getattr(it, "func", None) is not normalized_forward
-    ]
-    classes = filter(guards.is_from_library, kind.__mro__)
-    if not all(guards.is_from_library(vars(it).get("forward", it)) for it in classes):
-        replaced.append("forward")
-    replaced = [key for key in replaced if key not in NEVER_RECORDED]
-    return f"the {replaced[0]} of {name} was replaced" if replaced else None
 
 
 @contextlib.contextmanager

@@ -1,19 +1,16 @@
 """Keeps the recording of a static agent true, and lays it out for the kernels."""
 
-import itertools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 import optree
-from torch import nn
 
 from torchbeast import _core
 from torchbeast._core import Activation
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.data import Step
-from torchbeast.agents.distributions import Categorical
+from torchbeast.fast.changes import Watch
 from torchbeast.fast.guards import random_values
 from torchbeast.fast.kernels import sparse_conv
 from torchbeast.fast.recording import Input, Layer, NotRecordable, Recording, record
@@ -44,16 +41,14 @@ class Replay(Generic[T]):
         self.agent, self._step, self._num_rows, self._build = agent, step, num_rows, build
         self.refusal = f"{type(agent).__name__} is not static"
         self._built: T | None = None
-        self._modules: list[nn.Module] = []
-        self._parts: list[Any] = []
+        self._watch: Watch | None = None
         self._checked_layers: list[Any] = []
 
     def current(self) -> T | None:
         """None if there can be no replay. `refusal` then says why."""
         if self.agent.static is not True:
             return None
-        parts = self._list_parts()
-        if len(parts) != len(self._parts) or not all(map(operator.is_, parts, self._parts)):
+        if not self._watch or self._watch.has_changed():
             try:
                 self._built = self._record()
             except NotRecordable as error:
@@ -61,8 +56,7 @@ class Replay(Generic[T]):
             # If the fault is the agent's own, eager torch will raise it again.
             except Exception as error:
                 self._built, self.refusal = None, f"recording it raised {type(error).__name__}"
-            self._modules = list(self.agent.modules())
-            self._parts = self._list_parts()
+            self._watch = Watch(self.agent)
         return self._built
 
     def _record(self) -> T:
@@ -77,20 +71,6 @@ class Replay(Generic[T]):
                 raise NotRecordable("its replay does not agree with torch")
             self._checked_layers = outline
         return built
-
-    def _list_parts(self) -> list[Any]:
-        """All objects that `forward` may depend on, other than the values in tensors."""
-        classes = type(self.agent).__mro__
-        tables: list[Any] = [vars(it) for it in (*classes[: classes.index(nn.Module)], Categorical)]
-        tables.append(nn.modules.module._global_forward_hooks)
-        tables.append(nn.modules.module._global_forward_pre_hooks)
-        tables.append(nn.modules.module._global_backward_hooks)
-        for it in self._modules:
-            tables += vars(it), it._modules, it._parameters, it._buffers
-            tables += it._forward_hooks, it._forward_pre_hooks
-            tables += it._backward_hooks, it._backward_pre_hooks
-        methods = [type(module).forward for module in self._modules]
-        return [*methods, *itertools.chain.from_iterable([it.values() for it in tables if it])]
 
 
 def repeated(step: Step, num_rows: int, num_columns: int) -> Step:
