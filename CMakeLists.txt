@@ -52,6 +52,7 @@ add_library(kernels STATIC
   src/cc/kernels/frames.cc
   src/cc/kernels/losses.cc
   src/cc/kernels/products.cc
+  src/cc/kernels/recurrence.cc
   src/cc/kernels/sparse_conv.cc
   src/cc/kernels/native_policy.cc)
 target_include_directories(kernels PUBLIC src/cc)
@@ -65,7 +66,8 @@ pybind11_add_module(_core NO_EXTRAS
   src/cc/bindings/loss_bindings.cc
   src/cc/bindings/link_bindings.cc
   src/cc/bindings/module.cc
-  src/cc/bindings/pool_bindings.cc)
+  src/cc/bindings/pool_bindings.cc
+  src/cc/bindings/recurrence_bindings.cc)
 target_link_libraries(_core PRIVATE kernels pool warnings)
 
 pybind11_add_module(_env_loop NO_EXTRAS src/cc/bindings/env_loop_module.cc)

@@ -19,21 +19,26 @@ def report_rate(
     name: str, seconds: float, repeats: int, peers: Sequence[Installed]
 ) -> Iterator[str]:
     workload, ceilings = WORKLOADS[name], []
+    peers = [each for each in peers if name in each.peer.choices]
     sides: dict[str, list[Rate]] = {OURS: [], **{each.peer.name: [] for each in peers}}
     for _ in range(repeats):
-        ceilings.append(in_fresh_process(_measure_ceiling, workload, seconds))
+        if workload.ceiling_inference_batch:
+            ceilings.append(in_fresh_process(_measure_ceiling, workload, seconds))
         sides[OURS].append(measure_rate(workload.settings, seconds))
         for each in peers:
             sides[each.peer.name].append(each.measure_rate(name, seconds))
         check_same_network(sides)
 
-    shares = ratios(_speeds(sides[OURS]), (ceiling[0] for ceiling in ceilings))
-    ceiling, env, inference, learning = map(statistics.median, zip(*ceilings, strict=True))
-    yield f"{spread(shares, '.0%', ' of the ceiling')}, {describe(sides[OURS])}"
-    yield (
-        f"  ceiling: {ceiling:,.0f} steps/s from env {env * 1e6:.2f} + inference "
-        f"{inference * 1e6:.2f} + learning {learning * 1e6:.2f} µs a step"
-    )
+    if ceilings:
+        shares = ratios(_speeds(sides[OURS]), (ceiling[0] for ceiling in ceilings))
+        ceiling, env, inference, learning = map(statistics.median, zip(*ceilings, strict=True))
+        yield f"{spread(shares, '.0%', ' of the ceiling')}, {describe(sides[OURS])}"
+        yield (
+            f"  ceiling: {ceiling:,.0f} steps/s from env {env * 1e6:.2f} + inference "
+            f"{inference * 1e6:.2f} + learning {learning * 1e6:.2f} µs a step"
+        )
+    else:
+        yield describe(sides[OURS])
     yield f"  ours, on all cores: {describe_cpu(sides[OURS])}"
     if peers:
         yield from compare_speeds(sides)

@@ -38,6 +38,13 @@ class PlainNetwork(nn.Module):
         return self.policy(hidden).log_softmax(-1), self.value(hidden).squeeze(-1)
 
 
+class NormedRelu(nn.Module):
+    """What follows each dense layer of the `normed` network."""
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return nn.functional.layer_norm(rows, rows.shape[-1:]).relu()
+
+
 @torch.inference_mode()
 def infer(network: PlainNetwork, observation: Tensor) -> tuple[Tensor, Tensor]:
     """Maps [N, ...] to actions and their log-probabilities, each [N, 1]."""

@@ -12,8 +12,11 @@ class Workload:
     network: str
     unroll_length: int
     samples_per_update: int
-    ceiling_inference_batch: int
+    ceiling_inference_batch: int = 0  # With none, it has no ceiling.
     ceiling_group_size: int = 1  # Of a vector env.
+    core: str = "none"
+    epochs: int = 1
+    minibatches: int = 1
 
     @property
     def batch_size(self) -> int:
@@ -32,10 +35,13 @@ class Workload:
             "disable_cuda": True,
             # The workload's network and batch, in place of the preset's.
             "agent_kwargs": {"layer_norm": False} if self.network == "conv" else {},
-            "minibatches": 1,
+            "core": self.core,
+            "epochs": self.epochs,
+            "minibatches": self.minibatches,
         }
 
 
+_ENVS = "benchmarks.learning_envs:"
 WORKLOADS = {
     "vector": Workload(
         "CartPole-v1", "classic", True, "mlp", 32, 2048, 256, ceiling_group_size=512
@@ -43,6 +49,12 @@ WORKLOADS = {
     "scalar": Workload("CartPole-v1", "classic", False, "mlp", 32, 2048, 256),
     "minatar": Workload("MinAtar/Breakout-v0", "minatar", False, "conv", 32, 1024, 256),
     "pong": Workload("ALE/Pong-v5", "atari", True, "nature", 20, 640, 32, ceiling_group_size=32),
+    "recurrent": Workload(
+        _ENVS + "repeat_previous", "classic", False, "normed", 32, 2048, core="gru"
+    ),
+    "mujoco": Workload(
+        "HalfCheetah-v5", "recipe", False, "normed", 32, 2048, epochs=3, minibatches=4
+    ),
 }
 
 # Each is a workload above, with the class of own_networks.py that has the same layers.

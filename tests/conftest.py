@@ -1,4 +1,5 @@
 import signal
+from unittest import mock
 
 import hypothesis
 import psutil
@@ -38,6 +39,16 @@ def each_instruction_set(request):
     _core.use_instruction_set(chosen)
     yield
     _core.use_instruction_set(_core.WIDEST_INSTRUCTION_SET)
+
+
+@pytest.fixture(scope="module")
+def on_any_processor():
+    """Has layers take their kernels, even where those would be slow."""
+    from torchbeast.fast import guards
+    from torchbeast.learning import compute
+
+    with mock.patch.object(guards, "HAS_WIDE_VECTORS", True), compute.threads(1):
+        yield
 
 
 @pytest.fixture

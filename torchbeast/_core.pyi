@@ -29,6 +29,10 @@ class LossKind(Enum):
     APPO = 1
     PPO = 2
 
+class Cell(Enum):
+    GRU = 0
+    LSTM = 1
+
 class LossSettings:
     def __init__(self, kind: LossKind, *numbers: float) -> None: ...
 
@@ -123,6 +127,20 @@ class DenseNetwork:
     def gradients(
         self, input: NDArray[Any], kept: NDArray[Any], of_results: _Arrays, needs_input: bool
     ) -> tuple[NDArray[Any], _Arrays]: ...
+
+class Recurrence:
+    def __init__(self, cell: Cell, parameters: _Arrays) -> None: ...
+    def apply(
+        self,
+        input: NDArray[Any],
+        first: NDArray[Any],
+        state: NDArray[Any],
+        initial: NDArray[Any],
+        keeps: bool,
+    ) -> tuple[NDArray[Any], NDArray[Any]]: ...
+    def gradients(
+        self, input: NDArray[Any], first: NDArray[Any], kept: NDArray[Any], of_result: NDArray[Any]
+    ) -> _Arrays: ...
 
 class NativePolicy:
     is_current: bool

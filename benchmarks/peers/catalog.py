@@ -11,7 +11,7 @@ from benchmarks.peers.job import Choice
 
 _TORCH = ["torch==2.13.0"]
 # Their own requirements would replace a peer's Gymnasium.
-_GAMES = ["--no-deps", "ale-py==0.12.1", "minatar==1.0.15"]
+_GAMES = ["--no-deps", "ale-py==0.12.1", "minatar==1.0.15", "popgym==1.0.7"]
 _PHYSICS = ["box2d==2.3.10", "imageio==2.39.0", "mujoco==4.2.0", "pygame-ce==2.5.9"]
 
 
@@ -19,7 +19,7 @@ class Peer(NamedTuple):
     name: str
     module: str
     installs: list[list[str]]  # The arguments of each `pip install`.
-    choices: dict[str, Choice]  # For each workload.
+    choices: dict[str, Choice]  # For each workload that it can train.
     solve: Choice  # On the envs of the vector workload.
 
 
@@ -34,6 +34,8 @@ SAMPLE_FACTORY = Peer(
         "scalar": Choice(envs=1024, threads=1, workers=2, options={"num_batches_per_epoch": 16}),
         "minatar": Choice(envs=256, threads=1, workers=2, options={"num_batches_per_epoch": 8}),
         "pong": Choice(envs=32, threads=2, options=_SERIAL),
+        "recurrent": Choice(envs=256, threads=1, workers=2, options={"num_batches_per_epoch": 8}),
+        "mujoco": Choice(envs=128, threads=1, workers=2, options={"num_batches_per_epoch": 16}),
     },
     solve=Choice(
         envs=128,
@@ -64,6 +66,7 @@ STABLE_BASELINES3 = Peer(
         "scalar": Choice(envs=2048, threads=2),
         "minatar": Choice(envs=512, threads=2),
         "pong": Choice(envs=32, threads=2),
+        "mujoco": Choice(envs=256, threads=2),
     },
     solve=Choice(
         envs=128,

@@ -42,26 +42,35 @@ def make_batch(job: Job, threads: int) -> Batch:
     return WatchedForSolving(batch, count) if job.seconds is None else batch
 
 
+def _make(name: str) -> Any:
+    if name.endswith(":repeat_previous"):
+        from popgym.envs.repeat_previous import RepeatPreviousEasy
+
+        return RepeatPreviousEasy()
+    if name.startswith("MinAtar/") and name not in gymnasium.registry:
+        import minatar.gym
+
+        minatar.gym.register_envs()
+    # Gymnasium 0.29 has the same physics under the version before.
+    name = name if name in gymnasium.registry else name.replace("-v5", "-v4")
+    return gymnasium.make(name, disable_env_checker=True)
+
+
 class PlainEnvs(Batch):
     def __init__(self, name: str, count: int) -> None:
-        if name.startswith("MinAtar/") and name not in gymnasium.registry:
-            import minatar.gym
-
-            minatar.gym.register_envs()
-        envs = [gymnasium.make(name, disable_env_checker=True) for _ in range(count)]
+        envs = [_make(name) for _ in range(count)]
         self.observation_space, self.action_space = envs[0].observation_space, envs[0].action_space
         # Without the wrappers, as on our servers.
         self._envs = [env.unwrapped for env in envs]
-        self._limit = gymnasium.spec(name).max_episode_steps or np.inf
+        self._limit = (envs[0].spec and envs[0].spec.max_episode_steps) or np.inf
         self._elapsed = np.zeros(count)
 
     def reset(self, seed: int) -> Array:
         return np.stack([env.reset(seed=seed + at)[0] for at, env in enumerate(self._envs)])
 
     def step(self, actions: Array) -> Steps:
-        results = [
-            env.step(action) for env, action in zip(self._envs, actions.tolist(), strict=True)
-        ]
+        rows = actions if actions.ndim > 1 else actions.tolist()
+        results = [env.step(action) for env, action in zip(self._envs, rows, strict=True)]
         observations, rewards, has_ended, _, _ = zip(*results, strict=True)
         seen, terminated = np.array(observations), np.array(has_ended)
         self._elapsed += 1

@@ -37,7 +37,7 @@ class Job(NamedTuple):
 def count_updates(job: Job, seconds: float, updates_at_once: int) -> None:
     """Counts this process's optimiser steps, so that no peer's own idea of a step matters.
 
-    A peer cuts what it has collected into `updates_at_once` batches.
+    A peer collects the samples of `updates_at_once` of our updates before it learns.
     """
     import torch
     from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -45,6 +45,7 @@ def count_updates(job: Job, seconds: float, updates_at_once: int) -> None:
     workload, choice = job.workload, job.choice
     num_envs = choice.envs * choice.workers
     meter = Meter(num_envs, workload.batch_size * updates_at_once, seconds)
+    steps_at_once = updates_at_once * workload.epochs * workload.minibatches
     updates, has_told = 0, False
 
     def count(optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -55,7 +56,7 @@ def count_updates(job: Job, seconds: float, updates_at_once: int) -> None:
             tell("first_update", parameters=sum(weight.numel() for weight in weights))
             # Sample Factory gives its learner one thread, and has no flag for more.
             torch.set_num_threads(choice.threads)
-        if updates % updates_at_once or has_told:
+        if updates % steps_at_once or has_told:
             return
         if figures := meter.add_update(workload.samples_per_update * updates_at_once):
             tell("rate", **figures, envs=num_envs, servers=choice.workers)

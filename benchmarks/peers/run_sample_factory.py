@@ -1,5 +1,6 @@
 """Sample Factory's APPO on a job. Each of its processes imports this file."""
 
+import itertools
 from typing import Any
 
 import gymnasium
@@ -9,11 +10,11 @@ from sample_factory.cfg import arguments  # type: ignore[import-not-found]
 from sample_factory.envs.env_utils import register_env  # type: ignore[import-not-found]
 from sample_factory.model.encoder import Encoder  # type: ignore[import-not-found]
 from sample_factory.train import run_rl  # type: ignore[import-not-found]
-from torch import Tensor
+from torch import Tensor, nn
 
 from benchmarks.peers.envs import Array, make_batch
 from benchmarks.peers.job import Job, count_updates
-from benchmarks.plain import PlainNetwork
+from benchmarks.plain import NormedRelu, PlainNetwork
 from benchmarks.side import end_with_launcher
 
 JOB = Job.from_command_line()
@@ -21,6 +22,7 @@ JOB = Job.from_command_line()
 _NETWORKS = {
     "mlp": ["--encoder_mlp_layers", "64", "64", "--nonlinearity=tanh"],
     "conv": [],
+    "normed": ["--adaptive_stddev=False"],
     "nature": [
         "--encoder_conv_architecture=convnet_atari",
         "--nonlinearity=relu",
@@ -61,22 +63,47 @@ class MinAtarEncoder(Encoder):  # type: ignore[misc]
         return self._size
 
 
+class NormedEncoder(Encoder):  # type: ignore[misc]
+    """Before a core there is one. Otherwise the policy's is built first, and then the value's."""
+
+    _widths = itertools.cycle([[128]] if JOB.workload.core != "none" else [[64, 64], [128, 128]])
+
+    def __init__(self, config: Any, space: Any) -> None:
+        super().__init__(config)
+        self._choices = int(getattr(space["obs"], "n", 0))
+        self._sizes = sizes = [self._choices or space["obs"].shape[0], *next(self._widths)]
+        linears = map(nn.Linear, sizes, sizes[1:])
+        self.torso = nn.Sequential(*(it for linear in linears for it in (linear, NormedRelu())))
+
+    def forward(self, observation: dict[str, Tensor]) -> Tensor:
+        rows = observation["obs"]
+        if self._choices:
+            rows = nn.functional.one_hot(rows.long().flatten(), self._choices)
+        return self.torso(rows.float())
+
+    def get_out_size(self) -> int:
+        return self._sizes[-1]
+
+
 def main() -> None:
     workload, choice = JOB.workload, JOB.choice
     # The name is the key of its cache of spaces, which spares later starts a process.
     name = f"torchbeast_{JOB.name}_{choice.envs}"
     register_env(name, AsAgents)
-    if workload.network == "conv":
-        global_model_factory().register_encoder_factory(MinAtarEncoder)
+    if encoder := {"conv": MinAtarEncoder, "normed": NormedEncoder}.get(workload.network):
+        global_model_factory().register_encoder_factory(encoder)
+    has_core = workload.core != "none"
     options = {
         "env": name,
         "seed": JOB.seed,
         "device": "cpu",
         "use_env_info_cache": True,
         "rollout": workload.unroll_length,
-        "batch_size": workload.samples_per_update,
-        "num_epochs": 1,
-        "use_rnn": False,
+        "batch_size": workload.samples_per_update // workload.minibatches,
+        "num_epochs": workload.epochs,
+        "use_rnn": has_core,
+        **({"rnn_type": workload.core, "rnn_size": 128} if has_core else {}),
+        "actor_critic_share_weights": has_core or workload.network != "normed",
         "normalize_input": False,
         "normalize_returns": False,
         # Else CartPole's losses are large enough that it logs a warning at every update.
@@ -95,7 +122,8 @@ def main() -> None:
 
 
 if JOB.seconds is not None:
-    count_updates(JOB, JOB.seconds, JOB.choice.options.get("num_batches_per_epoch", 1))
+    batches = JOB.choice.options.get("num_batches_per_epoch", 1)
+    count_updates(JOB, JOB.seconds, batches // JOB.workload.minibatches)
 if __name__ == "__main__":
     end_with_launcher()
     main()

@@ -1,4 +1,4 @@
-"""Stable-Baselines3's PPO, with one epoch, on a job."""
+"""Stable-Baselines3's PPO on a job."""
 
 import os
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from benchmarks.peers.envs import Array, make_batch
 from benchmarks.peers.job import Job, count_updates
-from benchmarks.plain import PlainNetwork
+from benchmarks.plain import NormedRelu, PlainNetwork
 from benchmarks.side import end_with_launcher
 
 
@@ -61,6 +61,16 @@ class SharedTorso(torch_layers.BaseFeaturesExtractor):  # type: ignore[misc]
         return self.torso(observation)
 
 
+def _network_of(name: str) -> dict[str, Any]:
+    if name == "normed":
+        return {"net_arch": {"pi": [64, 64], "vf": [128, 128]}, "activation_fn": NormedRelu}
+    return {
+        "features_extractor_class": SharedTorso,
+        "features_extractor_kwargs": {"name": name},
+        "net_arch": [],
+    }
+
+
 def main() -> None:
     job = Job.from_command_line()
     workload, choice = job.workload, job.choice
@@ -72,13 +82,9 @@ def main() -> None:
         "seed": job.seed,
         "device": "cpu",
         "n_steps": workload.unroll_length,
-        "batch_size": workload.samples_per_update,
-        "n_epochs": 1,
-        "policy_kwargs": {
-            "features_extractor_class": SharedTorso,
-            "features_extractor_kwargs": {"name": workload.network},
-            "net_arch": [],
-        },
+        "batch_size": workload.samples_per_update // workload.minibatches,
+        "n_epochs": workload.epochs,
+        "policy_kwargs": _network_of(workload.network),
     } | choice.options
     PPO("MlpPolicy", BatchEnv(job), **options).learn(10**12, log_interval=None)
 

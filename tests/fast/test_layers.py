@@ -10,6 +10,7 @@ import torch
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
+from support.kernels import assert_near, count_kernels, derivatives
 from torch import nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -20,39 +21,13 @@ from torchbeast._core import Activation
 from torchbeast.agents.encoder import ImageInput
 from torchbeast.fast import guards, kernels, layers
 from torchbeast.fast.layers import on_kernels
-from torchbeast.learning import compute
 
-
-@pytest.fixture(autouse=True, scope="module")
-def on_any_processor():
-    with mock.patch.object(guards, "HAS_WIDE_VECTORS", True), compute.threads(1):
-        yield
+pytestmark = pytest.mark.usefixtures("on_any_processor")
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def derivatives(y, *leaves):
-    """The result, its gradients, and the gradients of theirs."""
-    first = torch.autograd.grad(y.sin().sum(), leaves, retain_graph=True)
-    again = torch.autograd.grad(y.sin().sum(), leaves, create_graph=True)
-    return y, *first, *torch.autograd.grad(sum(part.square().sum() for part in again), leaves)
-
-
-def assert_near(ours, exact):
-    ours, exact = (torch.utils._pytree.tree_leaves(nest) for nest in (ours, exact))
-    for a, b in zip(ours, exact, strict=True):
-        tolerance = 1e-6 + 2e-4 * b.abs().max().item()
-        torch.testing.assert_close(a.double(), b.double(), rtol=0, atol=tolerance)
-
-
-def count_kernels(y):
-    nodes = [y.grad_fn]
-    for node in nodes:
-        nodes += [earlier for earlier, _ in node.next_functions if earlier and earlier not in nodes]
-    return sum("KernelCall" in node.name() for node in nodes)
 
 
 def small_chain():

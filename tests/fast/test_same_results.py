@@ -4,16 +4,19 @@ import tempfile
 
 import pytest
 import torch
+from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import envs
 from support.checks import take
 from support.commands import run
 from support.networks import Stacked, StaticStacked, path_of
+from support.sampled import Echo
 from support.syncing import fixed_rollout
 from torch.nn.utils import parameters_to_vector
 
 import torchbeast
+from torchbeast.fast import guards
 
 SMALL = {"num_servers": 0, "num_actors": 4, "unroll_length": 5, "seed": 0, "disable_cuda": True}
 
@@ -45,6 +48,24 @@ def test_random_networks_have_the_same_outputs_and_gradients(torso, agent, loss,
         return output.policy.logits, output.value, metrics, gradients
 
     torch.testing.assert_close(results("auto"), results("off"), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("loss", ["impala", "appo", "ppo"])
+@pytest.mark.parametrize("shape", [(), (3,), (2, 2)])
+def test_a_replay_of_gaussians_has_the_same_gradients(make_learner, loss, shape):
+    env = envs.in_mode("single", Echo, space=spaces.Box(-1, 5, shape))
+    options = {"loss": loss, "epochs": 1, "minibatches": 1, "entropy_cost": 0.3}
+    with make_learner(env, fast="off") as learner:
+        rollout = take(learner, 3)[-1]
+    rollout = rollout._replace(log_prob=rollout.log_prob + torch.linspace(-0.5, 0.5, 3))
+
+    def results(fast):
+        with make_learner(env, fast=fast, **options) as learner:
+            metrics = learner.update(rollout)
+        assert ("replayed" in path_of(learner)[1]) == (fast == "auto" and guards.HAS_WIDE_VECTORS)
+        return metrics, [parameter.grad for parameter in learner.agent.parameters()]
+
+    torch.testing.assert_close(results("auto"), results("off"), rtol=1e-3, atol=1e-4)
 
 
 class Branching(Stacked):

@@ -82,7 +82,9 @@ class PolicyHead(nn.Linear):
         `mask` is zero for the choices that are ruled out. It is [T, B, C], for the choices of every
         Discrete and MultiDiscrete in their declared order, or a nest that mirrors the space.
         """
-        output = functional.linear(features, self.weight, self.bias)
+        return self._policy_of(functional.linear(features, self.weight, self.bias), mask)
+
+    def _policy_of(self, output: Tensor, mask: Nest = None) -> Policy:
         masks = (
             [None] * len(self._leaves) if mask is None else self._by_leaf(mask, output.dim() - 1)
         )

@@ -18,6 +18,7 @@ from torchbeast import _core
 from torchbeast._core import Activation
 from torchbeast.agents import encoder
 from torchbeast.fast import guards
+from torchbeast.fast.cores import GRUCore, LSTMCore
 from torchbeast.fast.guards import Trial, is_on_cpu, is_plain, random_values, with_gradients
 from torchbeast.fast.kernels import (
     MOST_DENSE_WEIGHTS,
@@ -59,7 +60,13 @@ def on_kernels(network: nn.Module) -> Iterator[list[str]]:
 def _choose_subclasses(network: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
     # Only the first convolution sees observations, which are what may be sparse.
     first = next((it for it in network.modules() if isinstance(it, nn.Conv2d)), None)
-    subclasses: list[Any] = [Sequential, Encoder, Conv2d] * guards.HAS_WIDE_VECTORS
+    subclasses: list[Any] = [
+        Sequential,
+        Encoder,
+        Conv2d,
+        GRUCore,
+        LSTMCore,
+    ] * guards.HAS_WIDE_VECTORS
     subclasses += [ImageInput] + [Linear] * _is_onednn_faster()
     for layer in network.modules():
         for subclass in subclasses:

@@ -24,7 +24,7 @@ from torchbeast.fast.recording import NotRecordable, Recording, Weight
 from torchbeast.learning.update import Updater
 from torchbeast.settings.config import Config
 
-# From the gradients of the logits and the value to that of each weight.
+# From the gradients of the policy's outputs and the value to that of each weight.
 _Backward = Callable[[Floats, Floats], Sequence[Floats]]
 
 _RECORDED_ROWS = 3
@@ -61,15 +61,14 @@ class KernelUpdater(Updater):
         replayed = self._replayed_for(rollout)
         output = None if replayed else super().output(rollout)
         config, reward = agent.config, agent.reward(rollout)
-        if replayed and losses.takes(rollout, config, reward) and losses.has_choices(rollout):
+        if replayed and losses.takes(rollout, config, reward) and replayed.has_actions(rollout):
             return replayed.loss(rollout, config, reward)
         return losses.stock_loss(output or super().output(rollout), rollout, config, reward)
 
     def output(self, rollout: Rollout) -> Output:
         if not (replayed := self._replayed_for(rollout)):
             return super().output(rollout)
-        logits, value, _ = replayed.forward(rollout.steps.observation, keeps=False)
-        return Output(Categorical(torch.from_numpy(logits)), torch.from_numpy(value))
+        return replayed.output(rollout.steps.observation)
 
     def _current(self) -> "_ReplayedLoss | None":
         return None if self._no_replay else self._replay.current()
@@ -90,9 +89,8 @@ class KernelUpdater(Updater):
 
 class _ReplayedLoss:
     def __init__(self, recording: Recording) -> None:
-        if recording.gaussians is not None:
-            raise NotRecordable("its policy is not categorical")
-        self._input, self._num_choices = recording.input, recording.policy.width
+        self._input, self._width = recording.input, recording.policy.width
+        self._gaussians = recording.gaussians
         lineages = [*recording.policy.lineage(), *recording.value.lineage()]
         self._conv, dense = replay.split_off_conv(lineages)
         layers = [self._conv, *dense] if self._conv else dense
@@ -118,8 +116,21 @@ class _ReplayedLoss:
             return False
         return not self._conv or is_sparse_enough(observation.numpy()[0])
 
-    def forward(self, observation: Tensor, keeps: bool) -> tuple[Floats, Floats, _Backward]:
-        """The logits [T, B, A], the value [T, B], and, if it `keeps`, their way back."""
+    def has_actions(self, rollout: Rollout) -> bool:
+        """Whether those of `rollout` are of its policy's kind."""
+        if self._gaussians is None:
+            return losses.has_choices(rollout)
+        shape = *rollout.valid.shape, *self._gaussians._leaves[0].shape
+        return guards.is_on_cpu(action := rollout.action) and action.shape == shape
+
+    def output(self, observation: Tensor) -> Output:
+        """With no gradient."""
+        results, value, _ = self._forward(observation, keeps=False)
+        make = Categorical if self._gaussians is None else self._gaussians._policy_of
+        return Output(make(torch.from_numpy(results)), torch.from_numpy(value))
+
+    def _forward(self, observation: Tensor, keeps: bool) -> tuple[Floats, Floats, _Backward]:
+        """The policy's outputs [T, B, A], the value [T, B], and, if it `keeps`, their way back."""
         shape, (size, divisor, norm) = observation.shape[:2], self._input
         rows: NDArray[Any] = (observation if norm is None else norm(observation)).numpy()
         rows = np.ascontiguousarray(rows).reshape(-1, size)
@@ -141,9 +152,13 @@ class _ReplayedLoss:
 
     def loss(self, rollout: Rollout, config: Config, reward: Tensor) -> losses.Loss:
         """The stock loss, with its gradient worked out here. `reward` is [T, B]."""
-        logits, value, backward = self.forward(rollout.steps.observation, keeps=True)
-        terms, *of_results = losses.of_logits(logits, value, rollout, config, reward)
-        totals: dict[Tensor, Floats] = {}
+        results, value, backward = self._forward(rollout.steps.observation, keeps=True)
+        totals: dict[Any, Floats] = {}
+        if (head := self._gaussians) is None:
+            terms, *of_results = losses.of_logits(results, value, rollout, config, reward)
+        else:
+            found = losses.of_means(head, results, value, rollout, config, reward)
+            terms, *of_results, totals[head.log_std] = found
         for (whole, positions), gradient in zip(self._weights, backward(*of_results), strict=True):
             if positions is not None:
                 part, gradient = gradient, np.zeros(whole.shape, np.float32)
@@ -156,7 +171,9 @@ class _ReplayedLoss:
 
         def trial(is_replayed: bool, random: np.random.Generator) -> list[Tensor]:
             steps = replay.random_step(random, step, _RECORDED_ROWS + 1, self.has_conv)
-            rollout = losses.random_rollout(random, steps, self._num_choices)
+            rollout = losses.random_rollout(random, steps, self._width)
+            if self._gaussians is not None:
+                rollout = _with_own_actions(agent, rollout)
             if is_replayed:
                 loss, _ = self.loss(rollout, config, rollout.log_prob)
             else:
@@ -165,3 +182,19 @@ class _ReplayedLoss:
             return guards.with_gradients(loss, agent.parameters())
 
         return guards.agrees(*(functools.partial(trial, it) for it in (True, False)))
+
+
+@torch.no_grad()
+def _with_own_actions(agent: Agent, rollout: Rollout) -> Rollout:
+    """Any others might be so unlikely that no gradient of the policy would be checked."""
+    policy = agent(rollout.steps, rollout.state)[0].policy
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        action = policy.sample()
+    log_prob, anchor = policy.log_prob(action)[:-1], rollout.anchor
+    assert anchor
+    return rollout._replace(
+        action=action[:-1],
+        log_prob=log_prob + rollout.log_prob / 4,
+        anchor=anchor._replace(log_prob=log_prob + anchor.log_prob / 4),
+    )

@@ -10,7 +10,8 @@ from torch import Tensor
 from torchbeast import _core
 from torchbeast.agents.agent import LOSSES
 from torchbeast.agents.data import Output, Rollout, Step
-from torchbeast.agents.distributions import Categorical, Normal, Policy
+from torchbeast.agents.distributions import _HALF_LOG_TWO_PI, Categorical, Normal, Policy
+from torchbeast.agents.policy_head import PolicyHead
 from torchbeast.fast import guards
 from torchbeast.fast.guards import is_on_cpu, is_plain, random_values, with_gradients
 from torchbeast.fast.kernels import Floats, with_known_gradients
@@ -99,6 +100,37 @@ def of_logits(
     diagnostics.report(*figures)
     has_barrier = config.loss == "ppo" and config.barrier_cost > 0
     return dict(zip(_TERMS[: 3 + has_barrier], numbers, strict=False)), by_logits, by_value
+
+
+def of_means(
+    head: PolicyHead,
+    output: Floats,
+    value: Floats,
+    rollout: Rollout,
+    config: Config,
+    reward: Tensor,
+) -> tuple[dict[str, float], Floats, Floats, Floats]:
+    """As `of_logits`, for the `output` [T + 1, B, A] of the Gaussians of one Box.
+
+    The last result is the gradient by the head's `log_std`.
+    """
+    assert head.log_std is not None
+    centre, radius = head.centre.numpy(), head.radius.numpy()
+    log_std = head.log_std.numpy(force=True) + np.log(radius)
+    action, scale = rollout.action.numpy().reshape(output[1:].shape), np.exp(-log_std)
+    distance = (action - (centre + radius * output[:-1])) * scale
+    squares, offset = distance * distance, log_std.sum() + len(log_std) * _HALF_LOG_TWO_PI
+    log_prob = squares @ np.full_like(log_std, -0.5) - np.float32(offset)
+    entropy = np.full_like(log_prob, offset + len(log_std) / 2)
+    numbers, figures, of_log_prob, of_value = _core.stock_loss(
+        *_arguments(value, rollout, config, reward), log_prob, entropy
+    )
+    diagnostics.report(*figures)
+    of_output = np.zeros_like(output)
+    of_output[:-1] = of_log_prob[..., None] * distance * (scale * radius)
+    of_log_std = of_log_prob.ravel() @ (squares.reshape(-1, len(log_std)) - 1)
+    of_log_std -= config.entropy_cost * np.count_nonzero(rollout.valid.numpy())
+    return dict(zip(_TERMS[:3], numbers, strict=False)), of_output, of_value, of_log_std
 
 
 def passes_check(config: Config) -> bool:

@@ -2,12 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 
+from torchbeast.envs.atari import is_atari
 from torchbeast.settings.config import Config
+from torchbeast.settings.sizes import vector_spec_of
 
 Assignment = dict[str, list[range]]  # The groups of each server.
 
 # A vector env draws one random stream for its group, so groups must not follow the servers.
 _DETERMINISTIC_GROUPS = 8
+# With fewer, a step of an env in NumPy is nearly all the cost of its calls.
+_FEWEST_VECTORIZED_ENVS = 256
 # How far from an even share a change may leave a server, so that the others keep their envs.
 _TOLERANCE = 0.25
 
@@ -36,7 +40,7 @@ def assign_envs(
             for server, groups in vectors.items()
         }
     if config.deterministic:
-        groups = split(env_ids, _DETERMINISTIC_GROUPS)
+        groups = split(env_ids, _count_fixed_groups(config, len(env_ids)))
         parts = split(range(len(groups)), len(servers))
         return {
             at: groups[part.start : part.stop] for at, part in zip(servers, parts, strict=False)
@@ -51,6 +55,13 @@ def assign_envs(
         each = -(-config.groups_per_server // len(runs))
         kept[server] = [group for run in runs for group in split(run, each)]
     return kept
+
+
+def _count_fixed_groups(config: Config, num_envs: int) -> int:
+    spec = vector_spec_of(config)
+    if spec is None or is_atari(spec):
+        return _DETERMINISTIC_GROUPS
+    return max(1, min(_DETERMINISTIC_GROUPS, num_envs // _FEWEST_VECTORIZED_ENVS))
 
 
 def _keep(

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec
 
 from torchbeast.collective.meeting import share_of
 from torchbeast.envs.factory import Tasks
@@ -68,7 +69,7 @@ def fleet_size(settings: Mapping[str, Any], is_alone: bool) -> dict[str, Any]:
     if config.preset == "torchbeast":
         return more
     # A preset's own count is for a native vector env.
-    if "num_servers" not in settings and not _has_vector_env(config):
+    if "num_servers" not in settings and not vector_spec_of(config):
         more["num_servers"] = None
     if "num_actors" in settings:
         return more
@@ -91,9 +92,10 @@ def fleet_size(settings: Mapping[str, Any], is_alone: bool) -> dict[str, Any]:
     return more
 
 
-def _has_vector_env(config: Config) -> bool:
+def vector_spec_of(config: Config) -> EnvSpec | None:
+    """That of --env, if the run takes its native vector env."""
     spec = gymnasium.registry.get(config.env)
-    return config.vector_env == "auto" and bool(spec and spec.vector_entry_point)
+    return spec if config.vector_env == "auto" and spec and spec.vector_entry_point else None
 
 
 class Share(NamedTuple):

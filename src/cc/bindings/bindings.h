@@ -7,6 +7,7 @@ namespace torchbeast {
 void bind_conv(pybind11::module_& module);
 void bind_dense(pybind11::module_& module);
 void bind_losses(pybind11::module_& module);
+void bind_recurrence(pybind11::module_& module);
 void bind_links(pybind11::module_& module);
 void bind_pool(pybind11::module_& module);
 

@@ -5,6 +5,7 @@ PYBIND11_MODULE(_core, module) {
   torchbeast::bind_conv(module);
   torchbeast::bind_dense(module);
   torchbeast::bind_losses(module);
+  torchbeast::bind_recurrence(module);
   torchbeast::bind_links(module);
   torchbeast::bind_pool(module);
 }

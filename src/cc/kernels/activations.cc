@@ -4,32 +4,13 @@
 #include <cmath>
 #include <cstring>
 
+#include "kernels/exponential.h"
 #include "kernels/instruction_sets.h"
 
 namespace torchbeast {
 namespace {
 
 constexpr float kEpsilon = 1e-5F;  // torch's.
-
-// For |x| < 80, in arithmetic that a compiler can vectorise: 2^n times a Taylor series.
-[[gnu::always_inline]] inline float small_exp(float x) {
-  constexpr float kLog2E = 1.44269504F;
-  constexpr float kLn2 = 0.69314718F;
-  // Adding 1.5 * 2^23 rounds to a whole number, and leaves it in the lowest bits.
-  constexpr float kRounder = 12582912.0F;
-  const float shifted = (x * kLog2E) + kRounder;
-  const float rest = x - ((shifted - kRounder) * kLn2);
-  // Not a loop, which might be left rolled, and then the caller's would not be vectorised.
-  const float tail = (((rest * (1.0F / 720)) + (1.0F / 120)) * rest) + (1.0F / 24);
-  const float middle = (((tail * rest) + (1.0F / 6)) * rest) + 0.5F;
-  const float series = (((middle * rest) + 1) * rest) + 1;
-  uint32_t bits = 0;
-  std::memcpy(&bits, &shifted, sizeof(bits));
-  bits = (bits + 127) << 23U;
-  float power = 0;
-  std::memcpy(&power, &bits, sizeof(power));
-  return series * power;
-}
 
 // The sum of `term(at)` for each `at` below `width`.
 template <typename Lanes, typename Term>
@@ -72,10 +53,7 @@ void activate(Activation activation, float* values, size_t rows, size_t width) {
   if (activation == Activation::kNone) return;
   if (activation == Activation::kTanh) {
     vectorized([=](auto /*lanes*/) {
-      for (size_t at = 0; at < rows * width; ++at) {
-        const float doubled = std::min(std::max(2 * values[at], -30.0F), 30.0F);
-        values[at] = 1 - (2 / (small_exp(doubled) + 1));
-      }
+      for (size_t at = 0; at < rows * width; ++at) values[at] = quick_tanh(values[at]);
     });
     return;
   }
