@@ -63,13 +63,15 @@ def accelerate(
 
         def make_inference(*arguments: Any) -> Inference:
             if devices.acting.type == "cpu":
-                # torch's profiler would see nothing of it, and its random numbers are its own.
-                no_replay = _first(
-                    no_layers,
-                    config.write_profiler_trace and "--write_profiler_trace",
-                    config.deterministic and "--deterministic",
+                # torch's profiler would see nothing of it.
+                is_traced = config.write_profiler_trace and "--write_profiler_trace"
+                return KernelInference(
+                    *arguments,
+                    step=step,
+                    kernels=kernels,
+                    no_replay=_first(no_layers, is_traced),
+                    draws_as_torch=config.deterministic,
                 )
-                return KernelInference(*arguments, step=step, kernels=kernels, no_replay=no_replay)
             if no_graphs or devices.stream_of_acting is None:
                 return _with_reason(Inference(*arguments), no_graphs)
             return GraphedInference(*arguments, env_spaces=env_spaces, is_forced=is_forced)

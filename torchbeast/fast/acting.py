@@ -26,13 +26,21 @@ class KernelInference(Inference):
     """Replays a static agent. For any other, or once a user has changed it, it calls Python."""
 
     def __init__(
-        self, *arguments: Any, step: Step, kernels: Sequence[str], no_replay: str | None
+        self,
+        *arguments: Any,
+        step: Step,
+        kernels: Sequence[str],
+        no_replay: str | None,
+        draws_as_torch: bool,
     ) -> None:
-        """`step` [1, 1, ...] is like those to come. `kernels` are in the agent's layers already."""
+        """`step` [1, 1, ...] is like those to come. `kernels` are in the agent's layers already.
+
+        If it `draws_as_torch`, it gives eager torch's actions, and its actor must not call `serve`.
+        """
         super().__init__(*arguments)
-        self._step, self._no_replay = step, no_replay
-        # A run that may replay is one that need not draw the numbers that torch would.
-        self._policy = _core.NativePolicy(0 if no_replay else int(torch.randint(2**62, ())))
+        self._step, self._no_replay, self._draws_as_torch = step, no_replay, draws_as_torch
+        self._policy = _core.NativePolicy(0 if draws_as_torch else int(torch.randint(2**62, ())))
+        self._replayed: _ReplayedPolicy | None = None
         self._replay = replay.Replay(self._copy.agent, step, 1, _ReplayedPolicy)
         self._draws = guards.agrees(_trial_of_draws)
         self.path = "replayed in C++"
@@ -44,8 +52,9 @@ class KernelInference(Inference):
         return self._policy.seconds_in_act
 
     def follow(self, version: int) -> None:
-        if replayed := self._current():
-            replayed.load_into(self._policy, version)  # It waits for the end of a batch.
+        self._replayed = self._current()
+        if self._replayed:
+            self._replayed.load_into(self._policy, version)  # It waits for the end of a batch.
         else:
             self._policy.suspend()
 
@@ -63,8 +72,13 @@ class KernelInference(Inference):
         agent = self._copy.agent
         if overrides(agent, "act") or agent.greedy is True or not self._draws:
             return agent.act(step, state)
-        output, state = agent(step, state)
-        return (*_draw(output.policy, not self._no_replay), output.extras), state
+        if self._replayed:
+            outputs = self._policy.outputs(step.observation.numpy()[0])
+            policy = self._replayed.make_policy(torch.from_numpy(outputs[None]))
+            extras = self._batch.answers[2]  # A nest with no leaf.
+        else:
+            (policy, _, extras), state = agent(step, state)
+        return (*_draw(policy, not self._draws_as_torch), extras), state
 
     def _current(self) -> "_ReplayedPolicy | None":
         agent = self._copy.agent
@@ -100,7 +114,7 @@ class _ReplayedPolicy:
             raise NotRecordable("its images are too large to gain")
         self._layers, self._width = replay.for_kernel(dense), dense[0].source.width
         self._outputs = recording.policy.width
-        self._shape = recording.shape
+        self._shape, self.make_policy = recording.shape, recording.make_policy
 
     def load_into(self, policy: _core.NativePolicy, version: int) -> None:
         size, divisor, norm = self._input

@@ -12,7 +12,6 @@ from torch import Tensor
 from torchbeast import _core
 from torchbeast.agents.agent import LOSSES, Agent, overrides
 from torchbeast.agents.data import Output, Rollout, Step
-from torchbeast.agents.distributions import Categorical
 from torchbeast.fast import guards, losses, replay
 from torchbeast.fast.kernels import (
     MOST_DENSE_WEIGHTS,
@@ -90,7 +89,7 @@ class KernelUpdater(Updater):
 class _ReplayedLoss:
     def __init__(self, recording: Recording) -> None:
         self._input, self._width = recording.input, recording.policy.width
-        self._gaussians = recording.gaussians
+        self._gaussians, self._make_policy = recording.gaussians, recording.make_policy
         lineages = [*recording.policy.lineage(), *recording.value.lineage()]
         self._conv, dense = replay.split_off_conv(lineages)
         layers = [self._conv, *dense] if self._conv else dense
@@ -126,8 +125,7 @@ class _ReplayedLoss:
     def output(self, observation: Tensor) -> Output:
         """With no gradient."""
         results, value, _ = self._forward(observation, keeps=False)
-        make = Categorical if self._gaussians is None else self._gaussians._policy_of
-        return Output(make(torch.from_numpy(results)), torch.from_numpy(value))
+        return Output(self._make_policy(torch.from_numpy(results)), torch.from_numpy(value))
 
     def _forward(self, observation: Tensor, keeps: bool) -> tuple[Floats, Floats, _Backward]:
         """The policy's outputs [T, B, A], the value [T, B], and, if it `keeps`, their way back."""

@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,6 +94,7 @@ class Recording(NamedTuple):
     policy: Layer
     value: Layer
     gaussians: PolicyHead | None  # With none, the policy's layer gives logits.
+    make_policy: Callable[[Tensor], Any]  # From the result of that layer, [T, B, width].
 
 
 def record(agent: Agent, step: Step) -> Recording:
@@ -198,7 +199,8 @@ class _Recorder(TorchFunctionMode):
         except _Unknown:
             raise NotRecordable("its policy and value are not dense layers on one input") from None
         assert isinstance(source, Input)
-        return Recording(self._observation.shape[2:], source, policy, value, head)
+        make = _maker_of_choices(output.policy) if head is None else head._policy_of
+        return Recording(self._observation.shape[2:], source, policy, value, head, make)
 
     def _enter(self, refusal: str | None, module: nn.Module, inputs: Any) -> None:
         if refusal:
@@ -380,6 +382,12 @@ class _Unknown(Exception):
 def _require(holds: Any) -> None:
     if not holds:
         raise _Unknown
+
+
+def _maker_of_choices(policy: Any) -> Callable[[Tensor], Any]:
+    if type(policy) is torch.distributions.Categorical:
+        return functools.partial(type(policy), None, validate_args=False)
+    return type(policy)
 
 
 def _positions_like(tensor: Tensor) -> Tensor:

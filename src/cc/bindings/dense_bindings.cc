@@ -135,6 +135,12 @@ void act(NativePolicy& policy, const py::array& observation, py::array action, F
   policy.act(seen, actions_of(action, seen.rows), log_prob.mutable_data());
 }
 
+Floats outputs(NativePolicy& policy, const py::array& observation) {
+  const std::vector<float> values = policy.outputs(observations_of(observation));
+  const py::ssize_t rows = observation.shape(0);
+  return Floats(Shape{rows, static_cast<py::ssize_t>(values.size()) / rows}, values.data());
+}
+
 void use_instruction_set(InstructionSet chosen) {
   if (chosen > widest_instruction_set()) {
     throw py::value_error("this processor lacks that instruction set");
@@ -165,6 +171,7 @@ void bind_dense(py::module_& module) {
       .def("suspend", &NativePolicy::suspend)
       .def("act", &act, py::arg("observation"), py::arg("action").noconvert(),
            py::arg("log_prob").noconvert())
+      .def("outputs", &outputs, py::arg("observation"))
       .def_property_readonly("is_current", &NativePolicy::is_current)
       .def_property_readonly("seconds_in_act", &NativePolicy::seconds_in_act);
 }

@@ -47,11 +47,12 @@ bool is_whole(const PolicyNetwork& network) {
   return scaling.mean.size() == layers.inputs() && scaling.scale.size() == layers.inputs();
 }
 
-bool fits(const PolicyNetwork& network, const Observations& observations, Actions actions) {
+bool gives(const PolicyNetwork& network, Actions actions) {
   const size_t width = network.layers.result_widths().front();
-  if (actions.row_bytes != (network.gaussians ? width * sizeof(float) : sizeof(int64_t))) {
-    return false;
-  }
+  return actions.row_bytes == (network.gaussians ? width * sizeof(float) : sizeof(int64_t));
+}
+
+bool takes(const PolicyNetwork& network, const Observations& observations) {
   if (!network.conv) return network.layers.inputs() == observations.size;
   return network.conv->options().inputs() == observations.size && !observations.are_doubles;
 }
@@ -69,7 +70,7 @@ void NativePolicy::load(PolicyNetwork network, int64_t version) {
 
 int64_t NativePolicy::act(const Observations& observations, Actions actions, float* log_prob) {
   const std::scoped_lock lock(mutex_);
-  if (!network_ || !fits(*network_, observations, actions)) {
+  if (!network_ || !takes(*network_, observations) || !gives(*network_, actions)) {
     throw std::invalid_argument("the observations or the actions do not fit the network");
   }
   const auto start = std::chrono::steady_clock::now();
@@ -88,6 +89,21 @@ int64_t NativePolicy::act(const Observations& observations, Actions actions, flo
   const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - start;
   seconds_in_act_ = seconds_in_act_ + spent.count();
   return version_;
+}
+
+std::vector<float> NativePolicy::outputs(const Observations& observations) {
+  const std::scoped_lock lock(mutex_);
+  if (!network_ || !takes(*network_, observations)) {
+    throw std::invalid_argument("the observations do not fit the network");
+  }
+  const size_t width = network_->layers.result_widths().front();
+  std::vector<float> result(observations.rows * width);
+  for (size_t top = 0; top < observations.rows; top += kBlock) {
+    const size_t count = std::min(kBlock, observations.rows - top);
+    forward(observations.part(top, count));
+    std::copy_n(output_.data(), count * width, &result[top * width]);
+  }
+  return result;
 }
 
 void NativePolicy::forward(const Observations& observations) {

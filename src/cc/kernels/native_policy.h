@@ -56,6 +56,9 @@ class NativePolicy {
   // Throws std::invalid_argument unless the network takes `observations` and gives `actions`.
   int64_t act(const Observations& observations, Actions actions, float* log_prob);
 
+  // What `act` would sample from, [rows, outputs], for a caller that draws by itself.
+  std::vector<float> outputs(const Observations& observations);
+
   double seconds_in_act() const { return seconds_in_act_; }
 
  private:
