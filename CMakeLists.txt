@@ -51,6 +51,7 @@ add_library(kernels STATIC
   src/cc/kernels/dense.cc
   src/cc/kernels/frames.cc
   src/cc/kernels/losses.cc
+  src/cc/kernels/newton_schulz.cc
   src/cc/kernels/products.cc
   src/cc/kernels/recurrence.cc
   src/cc/kernels/sparse_conv.cc
@@ -69,6 +70,9 @@ pybind11_add_module(_core NO_EXTRAS
   src/cc/bindings/pool_bindings.cc
   src/cc/bindings/recurrence_bindings.cc)
 target_link_libraries(_core PRIVATE kernels pool warnings)
+if(TORCHBEAST_HAS_GRPC)
+  target_sources(_core PRIVATE src/cc/bindings/server_bindings.cc src/cc/server/grpc_server.cc)
+endif()
 
 pybind11_add_module(_env_loop NO_EXTRAS src/cc/bindings/env_loop_module.cc)
 target_include_directories(_env_loop PRIVATE src/cc)

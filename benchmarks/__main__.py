@@ -57,7 +57,7 @@ def parse_flags() -> argparse.Namespace:
     about_peers = f"also against {peer_names}; by default {', '.join(_WITH_PEERS)}"
     mode.add_argument("--peers", action="store_true", help=about_peers)
     mode.add_argument("--deterministic", action="store_true", help="against ordinary runs instead")
-    mode.add_argument("--gpu", action="store_true", help="only Pong on a GPU, within ten minutes")
+    mode.add_argument("--gpu", action="store_true", help="Pong and tensor on a GPU, in ten minutes")
     parser.add_argument(
         "--peers_dir",
         type=Path,

@@ -1,4 +1,4 @@
-"""Training on a GPU: the fast paths against the plain one, and against the envs alone."""
+"""Training on a GPU: the Atari presets against the envs alone, and the tensor workload."""
 
 import functools
 import time
@@ -12,15 +12,14 @@ from benchmarks.runs import Rate, measure_rate
 from benchmarks.workloads import Workload
 from torchbeast.settings.sizes import count_cores
 
-NETWORKS = "nature", "resnet"
-PATHS: dict[str, dict[str, Any]] = {
-    "plain": {"cuda_graphs": "off"},
-    # What polybeast does by default. `auto` would spare the update, as the loop here is our own.
-    "default": {"cuda_graphs": "on"},
-    "bfloat16": {"cuda_graphs": "on", "precision": "bfloat16"},
+CASES: dict[str, dict[str, Any]] = {
+    "atari": {"preset": "atari"},
+    "atari, no graphs": {"preset": "atari", "cuda_graphs": "off"},
+    "impala": {"preset": "impala"},
+    "impala, resnet": {"preset": "impala", "network": "resnet"},
 }
-# Ten minutes, less the time to start and to stop.
-BUDGET_SECONDS = 570.0
+# Ten minutes, less the tensor workload and the time to start and to stop.
+BUDGET_SECONDS = 450.0
 MAX_SECONDS = 8.0
 # Plain acting chooses kernels for each size of batch that it first meets.
 WARM_UP_SECONDS = 2.0
@@ -32,45 +31,42 @@ def has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
-def report_gpu(
+def report_gpu(workload: Workload, seconds: float, repeats: int) -> Iterator[str]:
+    from benchmarks.tensor import report_tensor  # It imports torch.
+
+    seconds = min(seconds, MAX_SECONDS)
+    yield from report_cases(workload, CASES, seconds, repeats)
+    first, *others = report_tensor(seconds, repeats, "cuda")
+    yield from (f"tensor: {first}", *others)
+
+
+def report_cases(
     workload: Workload,
+    cases: Mapping[str, Mapping[str, Any]],
     seconds: float,
     repeats: int,
-    networks: tuple[str, ...] = NETWORKS,
-    paths: Mapping[str, Mapping[str, Any]] = PATHS,
     warm_up: float = WARM_UP_SECONDS,
 ) -> Iterator[str]:
-    """Uses a GPU if there is one. Leaves out the rounds that would not fit in the budget."""
-    seconds, end = min(seconds, MAX_SECONDS), time.monotonic() + BUDGET_SECONDS
+    """On the workload's env, and any GPU. Leaves out the rounds that would pass the budget."""
+    end = time.monotonic() + BUDGET_SECONDS
     cores, make_loop = count_cores(), functools.partial(workload_loop, workload)
     alone: list[float] = []
-    runs: dict[tuple[str, str], list[Rate]] = defaultdict(list)
+    runs: dict[str, list[Rate]] = defaultdict(list)
     for _ in range(repeats):
         start = time.monotonic()
         alone.append(measure_bare(make_loop, cores, seconds))
-        for network in networks:
-            for path, choices in paths.items():
-                settings = workload.settings | {
-                    "network": network,
-                    "disable_cuda": False,
-                    **choices,
-                }
-                left = end - time.monotonic()
-                rate = measure_rate(settings, seconds, warm_up=warm_up, deadline=left)
-                runs[network, path].append(rate)
+        for name, settings in cases.items():
+            settings = {"env": workload.env, **settings}
+            runs[name].append(measure_rate(settings, seconds, warm_up=warm_up))
         if time.monotonic() - start > end - time.monotonic():
             break
 
     yield f"{workload.env}, {len(alone)} of {repeats} rounds of {seconds:g} s"
     yield f"  envs alone on {cores} cores: {spread(alone, ',.0f', ' steps/s')}"
-    speeds = {key: [rate.steps_per_second for rate in rates] for key, rates in runs.items()}
-    for network in networks:
-        for path in paths:
-            rates, own = runs[network, path], speeds[network, path]
-            gains = ratios(own, speeds[network, "plain"])
-            yield (
-                f"  {network}, {path}: {spread(ratios(own, alone), '.0%')} of the envs alone, "
-                f"{spread(gains, '.2f', ' times')} plain, {describe(rates)}, first update at "
-                f"{spread((rate.seconds_to_first_update for rate in rates), '.1f', ' s')}"
-            )
-            yield f"    {describe_cpu(rates)}"
+    for name, rates in runs.items():
+        shares = ratios((rate.steps_per_second for rate in rates), alone)
+        yield (
+            f"  {name}: {spread(shares, '.0%')} of the envs alone, {describe(rates)}, first update "
+            f"at {spread((rate.seconds_to_first_update for rate in rates), '.1f', ' s')}"
+        )
+        yield f"    {describe_cpu(rates)}"

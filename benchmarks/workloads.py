@@ -48,7 +48,7 @@ WORKLOADS = {
     ),
     "scalar": Workload("CartPole-v1", "classic", False, "mlp", 32, 2048, 256),
     "minatar": Workload("MinAtar/Breakout-v0", "minatar", False, "conv", 32, 1024, 256),
-    "pong": Workload("ALE/Pong-v5", "atari", True, "nature", 20, 640, 32, ceiling_group_size=32),
+    "pong": Workload("ALE/Pong-v5", "impala", True, "nature", 20, 640, 32, ceiling_group_size=32),
     "recurrent": Workload(
         _ENVS + "repeat_previous", "classic", False, "normed", 32, 2048, core="gru"
     ),

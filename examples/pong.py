@@ -1,4 +1,4 @@
-"""Trains on Pong on a GPU; docs/speed.md has its score. It needs the `atari` extra.
+"""Trains a network of your own on Pong, on a GPU. It needs the `atari` extra.
 
 Pixels are standardised one by one, so that the ball stands out from the first update.
 """
@@ -22,12 +22,12 @@ SETTINGS = {
     "entropy_cost": 0.001,
     "optimizer": "adam",
     "epsilon": 1e-5,
-    # Neither `forward` nor the loss reads from the GPU or decides anything in Python.
-    "cuda_graphs": "on",
 }
 
 
 class Player(torchbeast.Agent):
+    static = True  # `forward` decides nothing in Python, so it runs as CUDA graphs.
+
     def __init__(self, observation_space, action_space, config):
         super().__init__(observation_space, action_space, config)
         self.pixels = torchbeast.RunningNorm(observation_space.shape)

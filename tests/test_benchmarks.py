@@ -1,6 +1,5 @@
 """That the benchmarks run. No speed is asserted."""
 
-import dataclasses
 import json
 import os
 import re
@@ -201,10 +200,10 @@ def test_without_a_gpu_its_benchmark_says_so():
 
 
 @pytest.mark.slow
-def test_all_paths_of_the_gpu_benchmark_run_on_any_device():
-    tiny = dataclasses.replace(WORKLOADS["vector"], unroll_length=4, samples_per_update=64)
-    text = "\n".join(gpu.report_gpu(tiny, 0.05, repeats=1, networks=("mlp",), warm_up=0))
-    assert re.findall(r"mlp, (\w+): \d+% .*of the envs alone, .* plain", text) == list(gpu.PATHS)
+def test_a_case_of_the_gpu_benchmark_runs_on_any_device():
+    cases = {"tiny": {"preset": "classic", "unroll_length": 4, "batch_size": 16}}
+    text = "\n".join(gpu.report_cases(WORKLOADS["vector"], cases, 0.05, repeats=1, warm_up=0))
+    assert re.search(r"tiny: \d+% .*of the envs alone, .* first update", text)
 
 
 @pytest.mark.slow
@@ -222,7 +221,7 @@ def test_a_users_network_is_reported_against_the_stock_one():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", [k for k, it in WORKLOADS.items() if it.ceiling_inference_batch])
 def test_every_part_of_a_ceiling_is_timed(name):
     assert min(measure_ceiling(WORKLOADS[name], seconds=0.03)) > 0
 

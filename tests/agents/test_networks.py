@@ -143,7 +143,7 @@ def test_a_network_that_does_not_fit_is_refused(space, settings, words):
         stock(space, **settings)
 
 
-@pytest.mark.parametrize("network", ["conv", "nature", "resnet", "normed"])
+@pytest.mark.parametrize("network", ["conv", "nature", "resnet", "normed", "normed_cnn"])
 def test_images_are_convolved_in_parts_as_if_whole(network, monkeypatch):
     torch.manual_seed(0)
     space, zeros = spaces.Box(0, 255, (2, 36, 36), np.uint8), torch.zeros(3, 5)

@@ -22,6 +22,20 @@ def test_a_running_norm_has_the_moments_of_all_its_batches():
     np.testing.assert_allclose(norm(torch.from_numpy(data)), expected, atol=1e-4)
 
 
+def test_normed_cnn_standardises_each_pixel(make_learner):
+    shape = 2, 36, 40
+    with make_learner(envs.Frames, network="normed_cnn", env_kwargs={"shape": shape}) as learner:
+        rollouts = take(learner, 4)
+    frames = np.concatenate([it.steps.observation[1:].flatten(0, 1) for it in rollouts])
+    agent, steps, seen = learner.agent, rollouts[0].steps, []
+    agent.convs.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    agent(steps, ())
+    expected = (steps.observation.flatten(0, 1).numpy() - frames.mean(0)) / np.sqrt(
+        frames.var(0) + 1
+    )
+    np.testing.assert_allclose(torch.cat(seen), expected, atol=1e-4)
+
+
 @pytest.mark.plain
 def test_rewards_are_divided_by_the_size_of_the_discounted_return(make_learner):
     settings = {"normalize_returns": True, "discounting": 0.9, "reward_scale": 3, "batch_size": 9}

@@ -144,7 +144,7 @@ def test_an_env_that_cannot_be_pickled_runs_in_process(make_learner):
 @pytest.mark.parametrize(
     ("env", "preset", "network"),
     [
-        ("ALE/Pong-v5", "atari", "NatureCnn"),
+        ("ALE/Pong-v5", "atari", "NormedCnn"),
         ("PongNoFrameskip-v4", "torchbeast", "ImpalaResNet"),
         ("MinAtar/Breakout-v0", "recipe", "SmallConv"),
         ("FrozenLake-v1", "recipe", "NormedMlp"),

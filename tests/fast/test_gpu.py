@@ -96,7 +96,7 @@ def test_updates_are_those_of_plain_torch(make_learner, optimizer, graphs, repla
     torch.testing.assert_close(learner.agent.state_dict(), plain.state_dict(), rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("network", ["nature", "resnet"])
+@pytest.mark.parametrize("network", ["nature", "resnet", "normed_cnn"])
 @with_and_without_graphs
 def test_convolutions_learn_as_plain_torch_does_on_the_cpu(make_learner, network, graphs, replays):
     settings = {"network": network, "cuda_graphs": graphs, "epsilon": 0.01, "learning_rate": 1e-4}

@@ -19,8 +19,9 @@ import torchbeast
 from torchbeast import _core
 from torchbeast._core import Activation
 from torchbeast.agents.encoder import ImageInput
-from torchbeast.fast import guards, kernels, layers
+from torchbeast.fast import guards, kernels, layers, muon
 from torchbeast.fast.layers import on_kernels
+from torchbeast.learning import optimizers
 
 pytestmark = pytest.mark.usefixtures("on_any_processor")
 
@@ -335,3 +336,13 @@ def test_another_instruction_set_sums_in_another_order(request):
 def test_an_absent_instruction_set_is_refused():
     with pytest.raises(ValueError, match="lacks"):
         _core.use_instruction_set(_core.InstructionSet.AVX512)
+
+
+@pytest.mark.usefixtures("each_instruction_set")
+@pytest.mark.parametrize("shape", [(1, 1), (64, 17), (33, 200), (130, 130)])
+@pytest.mark.parametrize("scale", [0, 1e-8, 1e8])
+def test_muons_kernel_orthogonalises_as_torch_does(shape, scale):
+    matrix = scale * torch.randn(shape)
+    with mock.patch.object(_core, "orthogonalized", wraps=_core.orthogonalized) as kernel:
+        assert_near(muon.orthogonalized(matrix), optimizers.orthogonalized(matrix.double()))
+    kernel.assert_called_once()

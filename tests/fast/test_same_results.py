@@ -124,15 +124,18 @@ class Overriding(torchbeast.ActorCritic):
         return output._replace(value=output.value + self.calls), state
 
 
+AGENTS = None, StaticStacked, Branching, Annealed, Hooked, Curious, Sharpened, Masking, Overriding
+
+
 @pytest.mark.parametrize("preset", ["default", "recipe"])
 @pytest.mark.parametrize(
-    "agent", [None, Branching, Annealed, Hooked, Curious, Sharpened, Masking, Overriding]
+    ("env", "agent"), [*((envs.Counter, agent) for agent in AGENTS), ("Pendulum-v1", None)]
 )
-def test_a_deterministic_run_trains_as_it_does_in_eager_torch(make_learner, agent, preset):
+def test_a_deterministic_run_trains_as_it_does_in_eager_torch(make_learner, env, agent, preset):
     def weights(fast):
         # A large epsilon, or Adam would blow the rounding of a tiny gradient up to a whole step.
         options = {"fast": fast, "deterministic": True, "optimizer": "adam", "epsilon": 0.01}
-        with make_learner(envs.Counter, agent, preset=preset, **options) as learner:
+        with make_learner(env, agent, preset=preset, **options) as learner:
             start = parameters_to_vector(learner.agent.parameters())
             for _, rollout in zip(range(6), learner.rollouts(), strict=False):
                 learner.update(rollout)

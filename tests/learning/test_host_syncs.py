@@ -34,8 +34,9 @@ RMSPROP = {"preset": "default", "optimizer": "rmsprop"}
         (FRAMES, spaces.Discrete(3), RMSPROP | {"network": "nature", "momentum": 0.9}),
         (FRAMES, spaces.Discrete(3), RMSPROP | {"network": "resnet", "use_lstm": True}),
         (FRAMES, spaces.Discrete(3), RMSPROP | {"network": "conv", "loss": "appo"}),
+        (FRAMES, spaces.Discrete(3), {"preset": "atari", "epochs": 1, "minibatches": 1}),
     ],
-    ids=["recipe", "nests", "nature", "resnet", "conv"],
+    ids=["recipe", "nests", "nature", "resnet", "conv", "atari"],
 )
 def test_stock_acting_and_steps_stay_on_the_device(make_learner, observations, actions, settings):
     env = envs.in_mode("single", Echo, space=actions, observation_space=observations)

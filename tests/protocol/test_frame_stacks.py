@@ -12,10 +12,9 @@ from gymnasium import spaces
 from support import envs
 from support.agents import Uniform
 from support.checks import take
-from support.serving import serving
+from support.serving import SeeingSteps, serving
 
 import torchbeast
-from torchbeast.server.grpc_server import EnvServer
 
 
 class Film(gymnasium.Env):
@@ -57,7 +56,7 @@ def compare(make_learner):
     def compare(env):
         sizes = []
 
-        class Measuring(EnvServer):
+        class Measuring(SeeingSteps):
             def Group(self, requests, context):
                 with contextlib.suppress(grpc.RpcError):
                     for reply in super().Group(requests, context):

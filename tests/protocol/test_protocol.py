@@ -16,7 +16,7 @@ from support import envs
 from support.agents import Uniform
 from support.checks import assert_exact, take
 from support.commands import started
-from support.serving import serving
+from support.serving import SeeingSteps, serving
 
 import torchbeast
 from torchbeast.fleet.dialing import ServerFault
@@ -24,7 +24,6 @@ from torchbeast.fleet.handshake import read_welcome
 from torchbeast.protocol import batched_env_pb2 as wire
 from torchbeast.protocol import batched_env_pb2_grpc as service
 from torchbeast.protocol import messages
-from torchbeast.server.grpc_server import EnvServer
 
 
 @pytest.fixture
@@ -90,7 +89,7 @@ def test_a_bad_request_ends_its_own_stream_only(stub, requests, words):
 
 
 def tampering(change):
-    class Tampering(EnvServer):
+    class Tampering(SeeingSteps):
         def Group(self, requests, context):
             with contextlib.suppress(grpc.RpcError):
                 for reply in super().Group(requests, context):
@@ -130,7 +129,7 @@ def test_a_bad_reply_ends_that_servers_streams_only(
     monkeypatch.setenv("TORCHBEAST_NATIVE_GRPC", native)
     monkeypatch.setattr(messages, "MAX_REPLY_BYTES", 2**19)
 
-    class Garbling(EnvServer):
+    class Garbling(SeeingSteps):
         def __init__(self, *arguments):
             with monkeypatch.context() as patch:
                 patch.setattr(wire.Reply, "SerializeToString", self.serialize)

@@ -14,6 +14,7 @@ COMMON = {
     "max_policy_lag": None,
     "network": "auto",
     "agent_kwargs": {},
+    "core": "none",
     "use_lstm": False,
     "total_steps": 1_000_000,
     "batch_size": 32,
@@ -61,7 +62,7 @@ PRESETS = {
         **{"unroll_length": 16, "minibatches": 4, "trace_lambda": 0.8},
         **{"reward_scale": 0.3, "learning_rate": 0.003},
     },
-    "atari": {
+    "impala": {
         **ATARI,
         **{"optimizer": "tf_rmsprop", "total_steps": 50_000_000},
         **{"unroll_length": 20, "learning_rate": 0.0006},
@@ -80,7 +81,14 @@ SPEED = {
     "minatar": PRESETS["minatar"]
     | {"network": "conv", "agent_kwargs": {"layer_norm": False}}
     | {"batch_size": 32, "unroll_length": 32, "minibatches": 1},
-    "pong": PRESETS["atari"] | {"network": "nature"},
+    "pong": PRESETS["impala"] | {"network": "nature"},
+    "recurrent": CARTPOLE | {"network": "normed", "num_servers": None, "core": "gru"},
+    "mujoco": {
+        **{"network": "normed", "batch_size": 64, "loss": "ppo", "epochs": 3, "minibatches": 4},
+        **{"trace_lambda": 0.85, "discounting": 0.995, "entropy_cost": 0.0},
+        **{"optimizer": "muon", "learning_rate": 0.003},
+        **{"normalize_observations": True, "normalize_returns": True},
+    },
 }
 
 

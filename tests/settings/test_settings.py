@@ -98,6 +98,11 @@ def test_only_atari_has_a_preset_of_its_own(make_learner, env, preset):
     assert learner.config.total_steps == Config(**presets.PRESETS[preset]).total_steps
 
 
+@pytest.mark.parametrize("given", [{"agent": "mine:Agent"}, {"vector_env": "off"}])
+def test_atari_with_other_code_gets_impalas_settings(given):
+    assert presets.complete({"env": "ALE/Pong-v5", **given}).preset == "impala"
+
+
 @pytest.mark.parametrize("start", ["", "\ufeff"])
 def test_a_file_beats_saved_settings_and_flags_beat_it(tmp_path, start):
     text = """

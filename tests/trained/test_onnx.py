@@ -75,11 +75,12 @@ def play(policy, env, seed):
         (Mixed, {"network": "mlp", "core": "lstm"}),
         (lambda: Seeing(6), {"network": "conv", "core": "gru"}),
         (lambda: Seeing(36), {"network": "nature", "core": "lstm"}),
+        (lambda: Seeing(36), {"network": "normed_cnn"}),
         (lambda: Seeing(9), {"network": "resnet"}),
         (lambda: gymnasium.make("Pendulum-v1"), {"agent": "sac"}),
         (envs.Counter, {"agent": "r2d2", "core": "gru"}),
     ],
-    ids=["normed", "mlp", "conv", "nature", "resnet", "sac", "r2d2"],
+    ids=["normed", "mlp", "conv", "nature", "normed_cnn", "resnet", "sac", "r2d2"],
 )
 def test_it_gives_the_same_greedy_actions(make_learner, make_env, settings):
     with make_learner(make_env, info_keys="wind", **settings) as learner:

@@ -94,8 +94,8 @@ class ActorCritic(Agent):
         if self.normalizers is not None:
             self.normalizers.forget(self._critic_keys.keys)
 
-    def _standardizes_any_box(self) -> bool:
-        return self.config.network == "normed"
+    def _stock_network(self) -> str | None:
+        return self.config.network
 
     def _add_heads(self, num_features: int, core_size: int, core_layers: int = 1) -> None:
         options = {"size": core_size, "layers": core_layers, **self._core_kwargs}

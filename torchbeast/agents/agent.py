@@ -85,7 +85,7 @@ class Agent(nn.Module):
             self.normalizers = Normalizers(
                 observation_space if config.normalize_observations else None,
                 config.discounting if config.normalize_returns else None,
-                self._standardizes_any_box(),
+                self._stock_network(),
             )
             if self.normalizers.observations:
                 # On the instance: `self.forward` goes through it, and `super().forward` does not.
@@ -162,8 +162,8 @@ class Agent(nn.Module):
             foreach=True,
         )
 
-    def _standardizes_any_box(self) -> bool:
-        return False
+    def _stock_network(self) -> str | None:
+        return None
 
 
 # As they are before any user could assign to the class.

@@ -178,6 +178,39 @@ class NatureCnn(Network):
         return torch.cat([hidden, *parts], -1), None
 
 
+class NormedCnn(Network):
+    """The layers of Mnih et al. 2015 and a layer norm, for pixels that are each standardised."""
+
+    smallest_side = SMALLEST_NATURE_SIDE
+
+    def __init__(self, agent: Any, space: Space[Any]) -> None:
+        agent.images = images = ImageInput(space)
+        if agent.config.normalize_observations:
+            images.divisor = 1
+        height, width = ((side - 28) // 8 for side in (images.height, images.width))
+        agent.convs = nn.Sequential(
+            *(nn.Conv2d(images.channels, 32, 8, stride=4), nn.ReLU(inplace=True)),
+            *(nn.Conv2d(32, 64, 4, stride=2), nn.ReLU(inplace=True)),
+            *(nn.Conv2d(64, 64, 3), nn.ReLU(inplace=True)),
+        )
+        agent.layers = _relu_layers([64 * height * width, 512], layer_norm=True)
+        for layer in (*agent.convs[::2], agent.layers[0]):
+            nn.init.kaiming_normal_(layer.weight)
+            nn.init.zeros_(layer.bias)
+        agent._add_heads(512, core_size=512)
+        start_even(agent.baseline)
+        if agent.policy.log_std is None:
+            start_even(agent.policy)
+
+    def features(self, agent: Any, step: Step) -> Features:
+        def convolve(images: Tensor) -> Tensor:
+            # Channels last is the order that the maps already have in memory.
+            return agent.convs(images).permute(0, 2, 3, 1).flatten(1)
+
+        hidden = agent.layers(agent.images(convolve, step.observation))
+        return hidden.unflatten(0, step.first.shape), None
+
+
 class ImpalaResNet(Network):
     """The deep network of Espeholt et al. 2018, with the last reward: polybeast's in 2019."""
 
@@ -232,6 +265,7 @@ _NETWORKS: dict[str, type[Network]] = {
     "normed": NormedMlp,
     "mlp": Mlp,
     "nature": NatureCnn,
+    "normed_cnn": NormedCnn,
     "conv": SmallConv,
     "resnet": ImpalaResNet,
 }

@@ -22,6 +22,8 @@ LIMIT = 10.0
 _EPSILON = 1e-8
 # It only keeps zero from being a divisor, so it is far below the square of any unit.
 _TINY = 1e-60
+# The last ones stand for all, because they must be summed as doubles.
+_FRAMES_OF_A_ROLLOUT = 256
 
 
 class RunningNorm(nn.Module):
@@ -85,6 +87,21 @@ class _AnyUnitNorm(RunningNorm):
         return super()._as_rows(values.movedim(self._sides, (0, 1)) if has_pixels else values)
 
 
+class _PixelNorm(RunningNorm):
+    """For a large image's bytes. Each pixel has its own statistics, so what moves stands out."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        offsets = values - self.mean.float()
+        return offsets.mul_(self._safe_var().rsqrt().float()).clamp_(-LIMIT, LIMIT)
+
+    def _safe_var(self) -> Tensor:
+        # A pixel that has never changed must not make much of one grey level.
+        return self.var + 1
+
+    def _as_rows(self, values: Tensor) -> Tensor:
+        return super()._as_rows(values)[-_FRAMES_OF_A_ROLLOUT:]
+
+
 @torch.no_grad()
 def _share(norms: Sequence[RunningNorm]) -> None:
     """Takes in what all learners have added to `norms`, in one collective."""
@@ -103,9 +120,22 @@ def _share(norms: Sequence[RunningNorm]) -> None:
 
 def has_units(leaf: Leaf) -> bool:
     """A mask and booleans have none. Nor do a large image's bytes, which are divided by 255."""
-    is_pixels = leaf.dtype == np.uint8 and image_side(leaf.space) >= SMALLEST_NATURE_SIDE
     is_mask = leaf.name.startswith(f"observation[{MASK_KEY!r}]")
-    return isinstance(leaf.space, spaces.Box) and not (is_mask or is_pixels or leaf.dtype == bool)
+    is_box = isinstance(leaf.space, spaces.Box)
+    return is_box and not (is_mask or _is_pixels(leaf) or leaf.dtype == bool)
+
+
+def _is_pixels(leaf: Leaf) -> bool:
+    return leaf.dtype == np.uint8 and image_side(leaf.space) >= SMALLEST_NATURE_SIDE
+
+
+def make_norm(leaf: Leaf, network: str | None) -> RunningNorm | None:
+    """What standardises `leaf` for that stock network, or for an agent's own layers."""
+    if network == "normed_cnn" and _is_pixels(leaf):
+        return _PixelNorm(leaf.shape)
+    if not is_standardized(leaf, any_box := network in ("normed", "normed_cnn")):
+        return None
+    return _AnyUnitNorm(leaf) if any_box else RunningNorm(leaf.shape)
 
 
 def is_standardized(leaf: Leaf, any_box: bool) -> bool:
@@ -127,16 +157,15 @@ class Normalizers(nn.Module):
     """Those of --normalize_observations and --normalize_returns."""
 
     def __init__(
-        self, observation_space: Space[Any] | None, discount: float | None, any_box: bool
+        self, observation_space: Space[Any] | None, discount: float | None, network: str | None
     ) -> None:
-        """None turns a normaliser off. `any_box` takes in integers and tiny units too."""
+        """None turns either off. `network` is the stock one that they serve, if any."""
         super().__init__()
         self.observations = nn.ModuleDict()
         if observation_space is not None:
             leaves, self._structure = flatten_space(observation_space, "observation")
             for position, leaf in enumerate(leaves):
-                if is_standardized(leaf, any_box):
-                    norm = _AnyUnitNorm(leaf) if any_box else RunningNorm(leaf.shape)
+                if (norm := make_norm(leaf, network)) is not None:
                     self.observations[str(position)] = norm
         self.returns = None if discount is None else RunningNorm()
         self.discount = discount

@@ -13,9 +13,9 @@ from torchbeast.envs.factory import EnvFactory
 from torchbeast.envs.old_gym import takes_seed
 from torchbeast.errors import UsageError
 from torchbeast.protocol import messages, rpcenv
-from torchbeast.protocol.access import Access
-from torchbeast.server.grpc_server import add_2019_service, listen
+from torchbeast.server.grpc_server import add_2019_service
 from torchbeast.server.old_gym import AsOldApi
+from torchbeast.server.transports import listen
 
 _lock = threading.Lock()
 
@@ -39,7 +39,7 @@ class Server:
                 options=list(messages.server_options(None).items()),
             )
             add_2019_service(server, lambda actions, _: rpcenv.steps_of(self._make_env, actions))
-            address = listen(server, self._address, Access())
+            address = listen(self._address, server.add_insecure_port)
             server.start()
             self._server = server
         shown = address if self._address.endswith(":0") else self._address

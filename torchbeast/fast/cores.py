@@ -29,7 +29,7 @@ def _forward(
 ) -> tuple[Tensor, Nest]:
     layers, initial = _layers_of(self), initial_state or self.initial_state(1)
     if not _takes(self._cell, layers, inputs, first, state, initial):
-        return type(self).__bases__[0].forward(self, inputs, first, state, initial)
+        return self._plain.forward(self, inputs, first, state, initial)
     before, initial = torch.stack(state), torch.stack(initial)
     after, length = [], len(inputs)
     for at, parameters in enumerate(layers):
@@ -58,12 +58,12 @@ def _trials(self: Any) -> list[Trial]:
 
 
 class GRUCore(cores.GRUCore):
-    _kind, _cell = "recurrent layers", _core.Cell.GRU
+    _kind, _cell, _plain = "recurrent layers", _core.Cell.GRU, cores.GRUCore
     forward, _suits, _trials = _forward, _suits, _trials
 
 
 class LSTMCore(cores.LSTMCore):
-    _kind, _cell = GRUCore._kind, _core.Cell.LSTM
+    _kind, _cell, _plain = GRUCore._kind, _core.Cell.LSTM, cores.LSTMCore
     forward, _suits, _trials = _forward, _suits, _trials
 
 

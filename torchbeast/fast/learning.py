@@ -19,6 +19,7 @@ from torchbeast.fast.kernels import (
     is_sparse_enough,
     with_known_gradients,
 )
+from torchbeast.fast.muon import speed_up
 from torchbeast.fast.recording import NotRecordable, Recording, Weight
 from torchbeast.learning.update import Updater
 from torchbeast.settings.config import Config
@@ -43,6 +44,7 @@ class KernelUpdater(Updater):
         # Logits may be a view of a parameter, which sharding could not free once NumPy saw it.
         self._fuses = not (self._config.shard or has_own_loss) and losses.passes_check(self._config)
         config = self._config
+        speed_up(self.optimizers[""].optimizer)
         rows = config.batch_size * config.unroll_length // config.minibatches
         replayed = self._current() if self._fuses else None
         if replayed and guards.suits_one_thread(rows * replayed.num_products):

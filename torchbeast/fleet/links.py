@@ -11,12 +11,12 @@ from typing import Any, ClassVar
 from torchbeast import _core
 from torchbeast.envs.factory import EnvFactory
 from torchbeast.envs.members import Members
-from torchbeast.errors import UsageError
 from torchbeast.files import create_memory_file
 from torchbeast.fleet.dialing import Dialer, ServerFault, parse_message, read_message, write_message
 from torchbeast.fleet.event_loop import readable
 from torchbeast.protocol import batched_env_pb2 as wire
 from torchbeast.protocol import messages
+from torchbeast.protocol.access import uses_native_grpc
 from torchbeast.server import workers
 from torchbeast.server.child_process import CLOSE_SECONDS
 from torchbeast.server.stream import serve_group
@@ -187,17 +187,7 @@ class InProcessConnector(Connector):
 
 
 def grpc_connector_class() -> type[NativeGrpcConnector | GrpcioConnector]:
-    """The native link if the build has it, unless TORCHBEAST_NATIVE_GRPC says otherwise."""
-    wish = os.environ.get("TORCHBEAST_NATIVE_GRPC", "").upper() or "AUTO"
-    is_built = hasattr(_core, "GrpcLink")
-    if wish not in ("ON", "OFF", "AUTO"):
-        raise UsageError(f"TORCHBEAST_NATIVE_GRPC is {wish}. Set it to ON or OFF, or unset it.")
-    if wish == "ON" and not is_built:
-        raise UsageError(
-            "TORCHBEAST_NATIVE_GRPC is ON, but torchbeast was built without gRPC C++. "
-            "Reinstall it with that variable set, or unset it."
-        )
-    return NativeGrpcConnector if is_built and wish != "OFF" else GrpcioConnector
+    return NativeGrpcConnector if uses_native_grpc() else GrpcioConnector
 
 
 def _steps_of(reply: wire.Reply) -> bytes:

@@ -18,11 +18,11 @@ _ONE = torch.ones((), device="cpu")
 
 _MOMENTUM, _SQUARE_MOMENTUM = 0.9, 0.999
 # Five rounds of this polynomial take singular values from (0.003, 1] to between 0.68 and 1.2.
-_COEFFICIENTS, _ROUNDS = (3.4445, -4.775, 2.0315), 5
+COEFFICIENTS, ROUNDS = (3.4445, -4.775, 2.0315), 5
 # The root mean square of Adam's usual step, over its learning rate.
 _ADAM_STEP_SIZE = 0.2
 # A momentum with no gradient decays to subnormal numbers, whose products are slow on Intel's CPUs.
-_NEGLIGIBLE = 1e-9
+NEGLIGIBLE = 1e-9
 
 
 class Undecorated(optim.Optimizer):
@@ -175,10 +175,13 @@ class Muon(Undecorated):
     ) -> None:
         # `fused` also has a resume put Adam's step counts on the weights' device.
         super().__init__(parameters, {"lr": lr, "eps": eps, "fused": True})
-        self._matrices = set(matrices)
+        self._matrices, self.orthogonalized = set(matrices), orthogonalized
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_matrices": self._matrices}
+        return super().__getstate__() | {
+            "_matrices": self._matrices,
+            "orthogonalized": orthogonalized,
+        }
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -201,8 +204,17 @@ class Muon(Undecorated):
             # The momentum then moves towards itself.
             gradient, rate = gradient.where(found_inf == 0, momentum), rate * (1 - found_inf)
         momentum.lerp_(gradient, 1 - _MOMENTUM)
-        direction = _orthogonalized_whole(gradient.lerp(momentum, _MOMENTUM))
+        direction = self._orthogonalized_whole(gradient.lerp(momentum, _MOMENTUM))
         matrix.sub_(direction * (rate * _ADAM_STEP_SIZE * math.sqrt(max(matrix.shape))))
+
+    def _orthogonalized_whole(self, matrix: Any) -> Tensor:
+        """Under --shard each learner holds some of its rows, and all of them work on the whole."""
+        if not hasattr(matrix, "full_tensor"):
+            return self.orthogonalized(matrix)
+        from torch.distributed.tensor import distribute_tensor  # A second of imports.
+
+        whole = self.orthogonalized(matrix.full_tensor()).contiguous()
+        return distribute_tensor(whole, matrix.device_mesh, matrix.placements, src_data_rank=None)
 
     def _step_as_adam(self, weights: list[Any], group: Any, found_inf: Tensor | None) -> None:
         states = [self.state[weight] for weight in weights]
@@ -230,20 +242,10 @@ def orthogonalized(matrix: Tensor) -> Tensor:
     """`matrix` [M, N] with its singular values near 1, by a Newton-Schulz iteration."""
     if len(matrix) > matrix.shape[1]:
         return orthogonalized(matrix.T).T
-    first, third, fifth = _COEFFICIENTS
-    matrix = functional.hardshrink(matrix / matrix.norm().clamp(min=1e-12), _NEGLIGIBLE)
-    for _ in range(_ROUNDS):
+    first, third, fifth = COEFFICIENTS
+    matrix = functional.hardshrink(matrix / matrix.norm().clamp(min=1e-12), NEGLIGIBLE)
+    for _ in range(ROUNDS):
         gram = matrix @ matrix.T
         factor = torch.addmm(gram, gram, gram, beta=third, alpha=fifth)
         matrix = torch.addmm(matrix, factor, matrix, beta=first)
     return matrix
-
-
-def _orthogonalized_whole(matrix: Any) -> Tensor:
-    """Under --shard each learner holds some of its rows, and all of them work on the whole."""
-    if not hasattr(matrix, "full_tensor"):
-        return orthogonalized(matrix)
-    from torch.distributed.tensor import distribute_tensor  # A second of imports.
-
-    whole = orthogonalized(matrix.full_tensor()).contiguous()
-    return distribute_tensor(whole, matrix.device_mesh, matrix.placements, src_data_rank=None)

@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import hmac
+import os
 import re
 import ssl
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Any, Protocol
 
 import grpc
 
+from torchbeast import _core
 from torchbeast.errors import UsageError
 from torchbeast.files import create_memory_file, read_text
 
@@ -65,6 +67,20 @@ def read_access(files: AccessFiles, is_server: bool) -> Access:
     if files.tls_cert and files.tls_key:
         _check_pair(access, files.tls_cert, files.tls_key)
     return access
+
+
+def uses_native_grpc() -> bool:
+    """Whether the build has gRPC C++, and TORCHBEAST_NATIVE_GRPC does not rule it out."""
+    wish = os.environ.get("TORCHBEAST_NATIVE_GRPC", "").upper() or "AUTO"
+    is_built = hasattr(_core, "GrpcLink")
+    if wish not in ("ON", "OFF", "AUTO"):
+        raise UsageError(f"TORCHBEAST_NATIVE_GRPC is {wish}. Set it to ON or OFF, or unset it.")
+    if wish == "ON" and not is_built:
+        raise UsageError(
+            "TORCHBEAST_NATIVE_GRPC is ON, but torchbeast was built without gRPC C++. "
+            "Reinstall it with that variable set, or unset it."
+        )
+    return is_built and wish != "OFF"
 
 
 class TokenCheck(grpc.ServerInterceptor):

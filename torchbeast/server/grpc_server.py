@@ -1,15 +1,13 @@
-"""The env server, on grpcio. It passes each stream on to a worker, and runs no env itself."""
+"""The env server. It passes each stream on to a worker, and runs no env itself."""
 
 import asyncio
 import contextlib
 import itertools
 import logging
 import secrets
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grpc
@@ -17,13 +15,14 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from torchbeast.envs.factory import PackedFactory
 from torchbeast.envs.faults import describe_envs
-from torchbeast.errors import EnvError, UsageError
+from torchbeast.errors import EnvError
 from torchbeast.protocol import batched_env_pb2 as wire
 from torchbeast.protocol import batched_env_pb2_grpc as service
 from torchbeast.protocol import messages, rpcenv
-from torchbeast.protocol.access import Access, TokenCheck
+from torchbeast.protocol.access import Access
 from torchbeast.server import workers
 from torchbeast.server.child_process import describe_exit
+from torchbeast.server.transports import Transport, open_transport
 from torchbeast.server.worker import STEP
 from torchbeast.server.workers import ForkServer, Worker
 
@@ -63,23 +62,21 @@ class EnvServer(service.BatchedEnvServicer):
         self._changed = threading.Condition()  # Guards the next two.
         self._num_streams = 0
         self._forks: ForkServer
-        calls = messages.MAX_GROUPS_PER_SERVER + _SPARE_CALLS
-        self._threads = ThreadPoolExecutor(calls, "group")
-        self._server = grpc.server(
-            self._threads,
-            interceptors=[TokenCheck(access)] if access.token else None,
-            maximum_concurrent_rpcs=calls,
-            options=list(messages.server_options(keepalive).items()),
+        self._transport = transport = open_transport(
+            address,
+            access,
+            messages.server_options(keepalive),
+            messages.MAX_GROUPS_PER_SERVER + _SPARE_CALLS,
         )
-        service.add_BatchedEnvServicer_to_server(self, self._server)
-        add_2019_service(self._server, self._serve_2019_learner)
+        service.add_BatchedEnvServicer_to_server(self, transport)
+        add_2019_service(transport, self._serve_2019_learner)
         self._old_streams = itertools.count()
         self._health = health.HealthServicer()
         self._health.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        self.address = listen(self._server, address, access)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, transport)
+        self.address = transport.address
         self._forks = ForkServer(factory.data)
-        self._server.start()
+        transport.start()
 
     def Describe(self, request: object, context: grpc.ServicerContext) -> wire.Description:
         self._refuse_if_draining(context)
@@ -125,9 +122,10 @@ class EnvServer(service.BatchedEnvServicer):
         self._health.enter_graceful_shutdown()
         with self._changed:
             self._draining.set()
+            self._transport.drain()
             self._changed.wait_for(lambda: not self._num_streams, DRAIN_SECONDS)
         # With no grace, a client that is just hanging up would log the cancellation.
-        self._server.stop(grace=0.5).wait(DRAIN_SECONDS)
+        self._transport.stop(grace=0.5, patience=DRAIN_SECONDS)
 
         async def close_workers() -> None:
             closing = asyncio.create_task(self._forks.close())
@@ -135,7 +133,6 @@ class EnvServer(service.BatchedEnvServicer):
                 while_closing()
 
         asyncio.run(close_workers())
-        self._threads.shutdown(wait=False)
 
     def _relay(
         self,
@@ -145,7 +142,10 @@ class EnvServer(service.BatchedEnvServicer):
         frames: Iterator[bytes],
         context: grpc.ServicerContext,
     ) -> Iterator[bytes]:
-        """Yields a new worker's answers: so many to the hello, and one to each later message."""
+        """Yields a new worker's answers: so many to the hello, and one to each later message.
+
+        It leaves out those that the transport has passed on by itself.
+        """
         worker = self._start_worker(kind)
         worker.name = hello.id
         try:
@@ -154,6 +154,8 @@ class EnvServer(service.BatchedEnvServicer):
                 return
             worker.link.sendall(workers.framed(hello.SerializeToString()))
             for _ in range(first_answers):
+                yield workers.receive_frame(worker.link)
+            while kind == workers.GROUP and self._transport.pass_steps(context, worker.link):
                 yield workers.receive_frame(worker.link)
             for frame in frames:
                 if self._draining.is_set():
@@ -218,33 +220,9 @@ def _wait_for_hello(requests: Iterator[wire.Request], context: grpc.ServicerCont
         deadline.cancel()
 
 
-def listen(server: grpc.Server, address: str, access: Access) -> str:
-    """Returns the address, with the port that the system chose in place of port 0."""
-    is_unix = address.startswith("unix:")
-    # gRPC would replace the socket file of a live server.
-    if is_unix and _accepts_connections(address.removeprefix("unix:")):
-        raise UsageError(f"Cannot listen on {address}: address in use. Choose another path.")
-    try:
-        if access.certificate:
-            credentials = grpc.ssl_server_credentials(
-                [(access.key, access.certificate)],
-                access.authorities or None,
-                require_client_auth=bool(access.authorities),
-            )
-            port = server.add_secure_port(address, credentials)
-        else:
-            port = server.add_insecure_port(address)
-    except RuntimeError:
-        cause = (
-            "its folder is missing or read-only, or the path is over 107 bytes"
-            if is_unix
-            else "address in use, or not an address of this host"
-        )
-        raise UsageError(f"Cannot listen on {address}: {cause}. Choose another.") from None
-    return address if is_unix else f"{address.rpartition(':')[0]}:{port}"
-
-
-def add_2019_service(server: grpc.Server, steps_of: Callable[[Any, Any], Iterator[Any]]) -> None:
+def add_2019_service(
+    server: grpc.Server | Transport, steps_of: Callable[[Any, Any], Iterator[Any]]
+) -> None:
     """`steps_of` takes the actions and the context. Its EnvError ends that stream alone."""
 
     def handle(actions: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:
@@ -260,11 +238,3 @@ def add_2019_service(server: grpc.Server, steps_of: Callable[[Any, Any], Iterato
     )
     handlers = grpc.method_handlers_generic_handler(rpcenv.SERVICE, {"StreamingEnv": handler})
     server.add_generic_rpc_handlers([handlers])
-
-
-def _accepts_connections(path: str) -> bool:
-    with socket.socket(socket.AF_UNIX) as probe, contextlib.suppress(OSError):
-        probe.settimeout(1)
-        probe.connect(path)
-        return True
-    return False

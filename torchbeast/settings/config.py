@@ -208,7 +208,7 @@ class AgentSettings(Settings):
     """sac, r2d2 or your own module:Class. With several policies, also POLICY=AGENT,..."""
     agent_kwargs: Arguments = {}
     """A JSON object of arguments for the agent's constructor."""
-    network: Literal["auto", "normed", "mlp", "conv", "nature", "resnet"] = "auto"
+    network: Literal["auto", "normed", "normed_cnn", "mlp", "conv", "nature", "resnet"] = "auto"
     """The stock agent's network. auto chooses from the observation space."""
     channels: Literal["auto", "first", "last", "legacy"] = "auto"
     """Where an image of three axes has its channels. legacy is the rule of torchbeast 1.0."""
@@ -269,7 +269,7 @@ class LearningSettings(Settings):
     normalize_returns: bool = False
     """Divide the rewards in the loss by the running size of the discounted return."""
     normalize_observations: bool = False
-    """Standardise floating-point observations, and integers too for --network normed."""
+    """Standardise floating-point observations, and integers too for the normed networks."""
     optimizer: Literal["adam", "rmsprop", "tf_rmsprop", "muon"] = "adam"
     """The optimiser. tf_rmsprop is TensorFlow's, and muon leaves all but matrices to Adam."""
     learning_rate: NonNegative = 0.001
@@ -343,6 +343,7 @@ class RunSettings(Settings):
         "continuous",
         "minatar",
         "atari",
+        "impala",
         "torchbeast",
         "sac",
         "r2d2",

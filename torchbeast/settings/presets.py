@@ -78,8 +78,24 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "sac": {**_OFF_POLICY, "num_actors": 8, "batch_size": 8, "unroll_length": 8},
     "r2d2": {**_OFF_POLICY, "learning_rate": 0.002},
-    # The Atari values of the IMPALA paper (Espeholt et al. 2018). Not verified by a full run.
     "atari": {
+        "network": "normed_cnn",
+        "num_actors": 128,
+        "total_steps": 10_000_000,
+        "batch_size": 128,
+        "unroll_length": 16,
+        "loss": "ppo",
+        "epochs": 3,
+        "minibatches": 8,
+        "trace_lambda": 0.85,
+        "reward_clipping": "abs_one",
+        "normalize_returns": True,
+        "normalize_observations": True,
+        "optimizer": "muon",
+        "episodic_life": True,
+    },
+    # The Atari values of the IMPALA paper (Espeholt et al. 2018). Not verified by a full run.
+    "impala": {
         **_ATARI_OF_IMPALA,
         "optimizer": "tf_rmsprop",
         "num_actors": 64,
@@ -267,7 +283,9 @@ def _preset_for(config: Config) -> str:
     if config.agent in STOCK_AGENTS:
         return config.agent
     env_id = config.env.partition(",")[0].strip().rpartition(":")[2]
-    return next((name for name, ids in _IDS.items() if re.fullmatch(ids, env_id)), "recipe")
+    name = next((name for name, ids in _IDS.items() if re.fullmatch(ids, env_id)), "recipe")
+    # `atari` needs the stock agent and the vector env's frames. Other code expects raw values.
+    return "impala" if name == "atari" and (config.agent or config.vector_env == "off") else name
 
 
 def check_tensor_env(config: Config) -> None:

@@ -86,7 +86,7 @@ def fleet_size(settings: Mapping[str, Any], is_alone: bool) -> dict[str, Any]:
         if heeds_cores:
             cores = more.get("num_servers", config.num_servers) or count_cores()
             most = _MAX_ENVS_PER_COLUMN * config.batch_size
-            each = _ATARI_ENVS_PER_CORE if config.preset == "atari" else _ENVS_PER_CORE
+            each = _ATARI_ENVS_PER_CORE if config.preset == "impala" else _ENVS_PER_CORE
             wanted = max(wanted, min(each * cores, most))
         more["num_actors"] = max(preset.num_actors, min(wanted, _MAX_ENVS))
     return more

@@ -10,5 +10,6 @@ void bind_losses(pybind11::module_& module);
 void bind_recurrence(pybind11::module_& module);
 void bind_links(pybind11::module_& module);
 void bind_pool(pybind11::module_& module);
+void bind_server(pybind11::module_& module);
 
 }  // namespace torchbeast

@@ -11,6 +11,7 @@
 #include "kernels/dense.h"
 #include "kernels/instruction_sets.h"
 #include "kernels/native_policy.h"
+#include "kernels/newton_schulz.h"
 #include "kernels/products.h"
 
 namespace py = pybind11;
@@ -141,6 +142,18 @@ Floats outputs(NativePolicy& policy, const py::array& observation) {
   return Floats(Shape{rows, static_cast<py::ssize_t>(values.size()) / rows}, values.data());
 }
 
+Floats orthogonalized(const Floats& matrix, const std::array<float, 3>& coefficients, size_t rounds,
+                      float negligible) {
+  require(matrix.ndim() == 2 && matrix.size() > 0);
+  const auto height = static_cast<size_t>(matrix.shape(0));
+  const auto width = static_cast<size_t>(matrix.shape(1));
+  Floats result(shape_of(matrix));
+  run_kernel(3 * rounds * height * width, [&, target = result.mutable_data()] {
+    NewtonSchulz{coefficients, rounds, negligible}.apply(matrix.data(), height, width, target);
+  });
+  return result;
+}
+
 void use_instruction_set(InstructionSet chosen) {
   if (chosen > widest_instruction_set()) {
     throw py::value_error("this processor lacks that instruction set");
@@ -158,6 +171,8 @@ void bind_dense(py::module_& module) {
   module.attr("WIDEST_INSTRUCTION_SET") = widest_instruction_set();
   module.def("use_instruction_set", &use_instruction_set, py::arg("chosen"));
   module.attr("DENSE_WIDTH") = kDenseWidth;
+  module.def("orthogonalized", &orthogonalized, py::arg("matrix"), py::arg("coefficients"),
+             py::arg("rounds"), py::arg("negligible"));
   py::class_<ShapedNetwork>(module, "DenseNetwork")
       .def(py::init(&make_network), py::arg("inputs"), py::arg("layers"))
       .def("apply", &apply, py::arg("input"), py::arg("keeps"))

@@ -84,7 +84,7 @@ void write_deep_product(const Product& in, const float* first_row) {
   for (size_t first = 0; first < in.depth; first += kBlock) {
     Product part = in;
     part.depth = std::min(kBlock, in.depth - first);
-    part.left += first;
+    part.left += first * in.depth_stride;
     part.right += first * in.width;
     multiply(part, first == 0 ? Initial{first_row, 0} : Initial{in.sum, in.sum_stride});
   }

@@ -10,6 +10,11 @@ constexpr size_t kDenseWidth = 64;
 // With this many rows and this much depth, a product's `right` stays in the first cache.
 constexpr size_t kBlock = 64;
 
+// The least width that products take.
+constexpr size_t padded(size_t width) {
+  return (width + kDenseWidth - 1) / kDenseWidth * kDenseWidth;
+}
+
 // sum [rows, width] += left [rows, depth] * right [depth, width], for a `width` that is a multiple
 // of kDenseWidth.
 struct Product {
@@ -26,7 +31,7 @@ void add_product(const Product& in);
 // As if each row of the sum had been `first_row` [width] before, or zero if that is null.
 void write_product(const Product& in, const float* first_row = nullptr);
 
-// As `write_product`, for any depth and a `left` whose rows are contiguous.
+// As `write_product`, for any depth.
 void write_deep_product(const Product& in, const float* first_row);
 
 // Each row of `matrix` and of `result` starts so many floats after the one before.

@@ -10,8 +10,6 @@
 namespace torchbeast {
 namespace {
 
-size_t padded(size_t width) { return (width + kDenseWidth - 1) / kDenseWidth * kDenseWidth; }
-
 // In the next four, each gate and each vector of a state has `n` values. `x` and `h` are the sums
 // from the input and from h. One loop has few arrays, or the compiler would not vectorise it.
 

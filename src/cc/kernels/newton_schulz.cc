@@ -1,0 +1,70 @@
+#include "kernels/newton_schulz.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <numeric>
+#include <utility>
+
+#include "kernels/instruction_sets.h"
+#include "kernels/products.h"
+
+namespace torchbeast {
+namespace {
+
+// gram [narrow, stride] = the transpose of `tall` [length, stride] times itself.
+void write_gram(const AlignedFloats& tall, size_t narrow, size_t stride, AlignedFloats& gram) {
+  write_deep_product(
+      {narrow, tall.size() / stride, stride, tall.data(), 1, stride, tall.data(), gram.data()},
+      nullptr);
+}
+
+}  // namespace
+
+void NewtonSchulz::apply(const float* matrix, size_t height, size_t width, float* result) const {
+  // On the tall side up, no round needs a transpose.
+  const size_t length = std::max(height, width), narrow = std::min(height, width);
+  const size_t stride = padded(narrow);
+  AlignedFloats tall(length * stride), next(tall.size());
+  AlignedFloats gram(narrow * stride), factor(gram.size());
+  if (height < width) {
+    transpose(matrix, height, width, width, tall.data(), stride);
+  } else {
+    for (size_t row = 0; row < height; ++row) {
+      std::copy_n(matrix + (row * width), width, &tall[row * stride]);
+    }
+  }
+  const auto square = [](float value) { return double{value} * value; };
+  const double squares =
+      std::transform_reduce(matrix, matrix + (height * width), 0.0, std::plus<>(), square);
+  const auto scale = static_cast<float>(1 / std::max(std::sqrt(squares), 1e-12));
+  vectorized([&tall, scale, least = negligible](auto /*lanes*/) {
+    for (float& value : tall) value = std::abs(value * scale) <= least ? 0 : value * scale;
+  });
+
+  for (size_t round = 0; round < rounds; ++round) {
+    write_gram(tall, narrow, stride, gram);
+    write_gram(gram, narrow, stride, factor);
+    vectorized([&, third = coefficients[1], fifth = coefficients[2]](auto /*lanes*/) {
+      std::transform(gram.begin(), gram.end(), factor.begin(), factor.begin(),
+                     [=](float once, float twice) { return (third * once) + (fifth * twice); });
+    });
+    for (size_t at = 0; at < narrow; ++at) factor[at * (stride + 1)] += coefficients[0];
+    for (size_t top = 0; top < length; top += kBlock) {
+      write_deep_product({std::min(kBlock, length - top), narrow, stride, &tall[top * stride],
+                          stride, 1, factor.data(), &next[top * stride]},
+                         nullptr);
+    }
+    std::swap(tall, next);
+  }
+
+  if (height < width) {
+    transpose(tall.data(), length, narrow, stride, result, length);
+  } else {
+    for (size_t row = 0; row < height; ++row) {
+      std::copy_n(&tall[row * stride], width, result + (row * width));
+    }
+  }
+}
+
+}  // namespace torchbeast
