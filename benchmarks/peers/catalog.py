@@ -35,7 +35,7 @@ SAMPLE_FACTORY = Peer(
         "minatar": Choice(envs=256, threads=1, workers=2, options={"num_batches_per_epoch": 8}),
         "pong": Choice(envs=32, threads=2, options=_SERIAL),
         "recurrent": Choice(envs=256, threads=1, workers=2, options={"num_batches_per_epoch": 8}),
-        "mujoco": Choice(envs=128, threads=1, workers=2, options={"num_batches_per_epoch": 16}),
+        "mujoco": Choice(envs=256, threads=1, workers=2, options={"num_batches_per_epoch": 32}),
     },
     solve=Choice(
         envs=128,

@@ -1,6 +1,5 @@
 """Sample Factory's APPO on a job. Each of its processes imports this file."""
 
-import itertools
 from typing import Any
 
 import gymnasium
@@ -8,6 +7,7 @@ import torch
 from sample_factory.algo.utils.context import global_model_factory  # type: ignore[import-not-found]
 from sample_factory.cfg import arguments  # type: ignore[import-not-found]
 from sample_factory.envs.env_utils import register_env  # type: ignore[import-not-found]
+from sample_factory.model import actor_critic  # type: ignore[import-not-found]
 from sample_factory.model.encoder import Encoder  # type: ignore[import-not-found]
 from sample_factory.train import run_rl  # type: ignore[import-not-found]
 from torch import Tensor, nn
@@ -64,25 +64,44 @@ class MinAtarEncoder(Encoder):  # type: ignore[misc]
 
 
 class NormedEncoder(Encoder):  # type: ignore[misc]
-    """Before a core there is one. Otherwise the policy's is built first, and then the value's."""
-
-    _widths = itertools.cycle([[128]] if JOB.workload.core != "none" else [[64, 64], [128, 128]])
+    """The layers before a core, or else those of the policy and of the value, side by side."""
 
     def __init__(self, config: Any, space: Any) -> None:
         super().__init__(config)
         self._choices = int(getattr(space["obs"], "n", 0))
-        self._sizes = sizes = [self._choices or space["obs"].shape[0], *next(self._widths)]
-        linears = map(nn.Linear, sizes, sizes[1:])
-        self.torso = nn.Sequential(*(it for linear in linears for it in (linear, NormedRelu())))
+        self._widths = [[128]] if config.use_rnn else [[64, 64], [128, 128]]
+        self.torsos = nn.ModuleList()
+        for widths in self._widths:
+            linears = map(nn.Linear, [self._choices or space["obs"].shape[0], *widths], widths)
+            self.torsos.append(nn.Sequential(*(it for x in linears for it in (x, NormedRelu()))))
 
     def forward(self, observation: dict[str, Tensor]) -> Tensor:
         rows = observation["obs"]
         if self._choices:
             rows = nn.functional.one_hot(rows.long().flatten(), self._choices)
-        return self.torso(rows.float())
+        first, *others = (torso(rows.float()) for torso in self.torsos)
+        return torch.cat([first, *others], 1) if others else first
 
     def get_out_size(self) -> int:
-        return self._sizes[-1]
+        return sum(widths[-1] for widths in self._widths)
+
+
+class Features(nn.Module):
+    def __init__(self, start: int, stop: int) -> None:
+        super().__init__()
+        self._own = slice(start, stop)
+
+    def forward(self, joined: Tensor) -> Tensor:
+        return joined[:, self._own]
+
+
+def with_separate_heads(*arguments: Any) -> Any:
+    """Its own model with separate layers needs the policy's and the value's to be equally wide."""
+    model = actor_critic.default_make_actor_critic_func(*arguments)
+    policy = model.get_action_parameterization(64)
+    model.action_parameterization = nn.Sequential(Features(0, 64), policy)
+    model.critic_linear = nn.Sequential(Features(64, 192), nn.Linear(128, 1))
+    return model
 
 
 def main() -> None:
@@ -93,6 +112,8 @@ def main() -> None:
     if encoder := {"conv": MinAtarEncoder, "normed": NormedEncoder}.get(workload.network):
         global_model_factory().register_encoder_factory(encoder)
     has_core = workload.core != "none"
+    if workload.network == "normed" and not has_core:
+        global_model_factory().register_actor_critic_factory(with_separate_heads)
     options = {
         "env": name,
         "seed": JOB.seed,
@@ -103,7 +124,6 @@ def main() -> None:
         "num_epochs": workload.epochs,
         "use_rnn": has_core,
         **({"rnn_type": workload.core, "rnn_size": 128} if has_core else {}),
-        "actor_critic_share_weights": has_core or workload.network != "normed",
         "normalize_input": False,
         "normalize_returns": False,
         # Else CartPole's losses are large enough that it logs a warning at every update.
