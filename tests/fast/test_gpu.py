@@ -198,10 +198,11 @@ def test_a_replaced_buffer_is_refused(small):
     ],
     ids=["bfloat16", "normalised"],
 )
-def test_every_kind_of_space_is_captured(small, settings):
+def test_every_kind_of_space_is_captured(small, settings, replays):
     env = envs.in_mode("single", Echo, space=NEST, observation_space=WITH_IMAGES)
     result = torchbeast.train(env, total_steps=300, **small | settings)
     assert result.metrics["updates"] >= 20
+    assert set(replays) == {"acting", "learning"}
     assert result.metrics["skipped_updates"] == 0
 
 
@@ -220,6 +221,15 @@ def test_auto_captures_a_static_agent_in_a_users_loop(make_learner, agent, repla
             assert nn.utils.get_total_norm(gradients).item() == pytest.approx(min(norm, 40), 1e-3)
     assert replays["learning"] == 7
     assert replays["acting"] > 10
+
+
+def test_a_loop_that_holds_a_gradient_gets_graphs_once_it_lets_go(make_learner, replays):
+    with make_learner(envs.Counter) as learner:
+        for turn, rollout in enumerate(itertools.islice(learner.rollouts(), 12)):
+            held = learner.agent(rollout.steps, ()) if 3 <= turn < 8 else None
+            learner.update(rollout)
+            del held
+    assert replays["learning"] == 4
 
 
 CHANGES = {

@@ -1,7 +1,9 @@
 """A server answers alike on gRPC C++ and on grpcio, as a client of grpcio sees it."""
 
 import contextlib
+import os
 import queue
+import signal
 
 import grpc
 import pytest
@@ -32,9 +34,9 @@ def channel(server):
 
 
 @contextlib.contextmanager
-def stream(channel, *messages):
+def stream(channel, *messages, requests=None):
     """Yields the replies. The stream stays open, unless a message is None."""
-    requests = queue.SimpleQueue()
+    requests = requests or queue.SimpleQueue()
     for message in messages:
         requests.put(message)
     call = channel.stream_stream("/torchbeast.wire.BatchedEnv/Group", None, wire.Reply.FromString)
@@ -71,6 +73,18 @@ def test_a_stream_that_is_cancelled_at_any_stage_frees_its_place(server, channel
             kinds(replies, stage)
             replies.cancel()
     wait_until(lambda: server._num_streams == 0)
+
+
+def test_a_stream_that_has_lost_its_worker_never_gets_another_streams(server, channel):
+    with stream(channel, HELLO, ACTION, requests=(requests := queue.SimpleQueue())) as old:
+        kinds(old, 3)
+        os.kill((forks := server._forks.process).pid, signal.SIGKILL)
+        wait_until(lambda: forks.exit_status is not None)
+        with contextlib.ExitStack() as others:
+            for _ in range(4):
+                kinds(others.enter_context(stream(channel, HELLO)), 2)
+            requests.put(ACTION)
+            assert kinds(old, 1) == ["fault"]
 
 
 def test_a_stop_reaches_whoever_watches_its_health(server, channel):

@@ -98,8 +98,25 @@ def test_only_atari_has_a_preset_of_its_own(make_learner, env, preset):
     assert learner.config.total_steps == Config(**presets.PRESETS[preset]).total_steps
 
 
-@pytest.mark.parametrize("given", [{"agent": "mine:Agent"}, {"vector_env": "off"}])
-def test_atari_with_other_code_gets_impalas_settings(given):
+@pytest.mark.parametrize(
+    ("given", "sizes"),
+    [
+        ({"loss": "ppo"}, (128, 128, 8)),
+        ({"batch_size": 8}, (8, 8, 1)),
+        ({"num_actors": 8}, (8, 128, 8)),
+        ({"num_actors": 256}, (256, 256, 16)),
+    ],
+)
+def test_ataris_sizes_follow_each_other(given, sizes):
+    config = presets.complete({"env": "ALE/Pong-v5", **given})
+    assert (config.num_actors, config.batch_size, config.minibatches) == sizes
+
+
+@pytest.mark.parametrize(
+    "given",
+    [{"agent": "mine:Agent"}, {"vector_env": "off"}, {"loss": "impala"}, {"network": "auto"}],
+)
+def test_atari_with_another_agent_or_method_gets_impalas_settings(given):
     assert presets.complete({"env": "ALE/Pong-v5", **given}).preset == "impala"
 
 

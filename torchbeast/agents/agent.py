@@ -84,7 +84,7 @@ class Agent(nn.Module):
         if config.normalize_observations or config.normalize_returns:
             self.normalizers = Normalizers(
                 observation_space if config.normalize_observations else None,
-                config.discounting if config.normalize_returns else None,
+                config.normalize_returns,
                 self._stock_network(),
             )
             if self.normalizers.observations:

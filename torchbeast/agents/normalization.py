@@ -157,9 +157,9 @@ class Normalizers(nn.Module):
     """Those of --normalize_observations and --normalize_returns."""
 
     def __init__(
-        self, observation_space: Space[Any] | None, discount: float | None, network: str | None
+        self, observation_space: Space[Any] | None, has_returns: bool, network: str | None
     ) -> None:
-        """None turns either off. `network` is the stock one that they serve, if any."""
+        """With no space, observations stay as they are. `network` is a stock one, or None."""
         super().__init__()
         self.observations = nn.ModuleDict()
         if observation_space is not None:
@@ -167,8 +167,7 @@ class Normalizers(nn.Module):
             for position, leaf in enumerate(leaves):
                 if (norm := make_norm(leaf, network)) is not None:
                     self.observations[str(position)] = norm
-        self.returns = None if discount is None else RunningNorm()
-        self.discount = discount
+        self.returns = RunningNorm() if has_returns else None
         # By env and player, so far in its episode. Not saved: a resume starts new episodes.
         self._running_returns: dict[tuple[int, int], float] = {}
 
@@ -191,7 +190,7 @@ class Normalizers(nn.Module):
         mean_square = self.returns.var + self.returns.mean.square()
         return (reward * (mean_square + _TINY).rsqrt().to(reward)).clamp(-LIMIT, LIMIT)
 
-    def add(self, rollout: Rollout, reward: Tensor) -> None:
+    def add(self, rollout: Rollout, reward: Tensor, discount: float) -> None:
         """Keeps a fresh rollout's sums for the next `share`. `reward` is [T, B]."""
         if self.observations:
             leaves = self._structure.flatten_up_to(rollout.steps.observation)
@@ -199,16 +198,17 @@ class Normalizers(nn.Module):
                 # Row 0 was the last row of an earlier rollout.
                 cast(RunningNorm, norm)._add(leaves[int(position)][1:])
         if self.returns is not None:
-            self.returns._add(self._discounted_returns(rollout, reward)[rollout.valid.cpu()])
+            returns = self._discounted_returns(rollout, reward, discount)
+            self.returns._add(returns[rollout.valid.cpu()])
 
     def share(self) -> None:
         """Takes in what all learners have added. It is a collective."""
         _share([module for module in self.modules() if isinstance(module, RunningNorm)])
 
-    def _discounted_returns(self, rollout: Rollout, reward: Tensor) -> Tensor:
+    def _discounted_returns(self, rollout: Rollout, reward: Tensor, discount: float) -> Tensor:
         """[T, B]: the discounted sum of each episode's rewards so far."""
         returns = reward.cpu().numpy().astype(np.float64)
-        decay = np.where(rollout.steps.first[:-1].cpu().numpy(), 0.0, self.discount or 0.0)
+        decay = np.where(rollout.steps.first[:-1].cpu().numpy(), 0.0, discount)
         for t in range(1, len(returns)):
             returns[t] += decay[t] * returns[t - 1]
         weights = decay.cumprod(0)

@@ -1,12 +1,13 @@
 """What a user may do to a static agent that a replay of it would miss."""
 
+import functools
 import itertools
 import operator
 from typing import Any
 
 from torch import nn
 
-from torchbeast.agents.agent import NEVER_RECORDED, Agent, normalized_forward, promiser_of
+from torchbeast.agents.agent import NEVER_RECORDED, Agent, promiser_of
 from torchbeast.agents.distributions import Categorical
 from torchbeast.fast import guards
 from torchbeast.settings.config import Config
@@ -69,11 +70,21 @@ def change_to(module: nn.Module, name: str, agent: Agent) -> str | None:
     replaced = [
         key
         for key, it in vars(module).items()
-        if callable(getattr(kind, key, None))
-        and getattr(it, "func", None) is not normalized_forward
+        if callable(getattr(kind, key, None)) and not _is_our_wrapper(it, module)
     ]
     classes = filter(guards.is_from_library, kind.__mro__)
     if not all(guards.is_from_library(vars(it).get("forward", it)) for it in classes):
         replaced.append("forward")
     replaced = [key for key in replaced if key not in NEVER_RECORDED]
     return f"the {replaced[0]} of {name} was replaced" if replaced else None
+
+
+def _is_our_wrapper(method: Any, module: nn.Module) -> bool:
+    """As the normalisers, --precision and --compile put around a method of `module`."""
+    if type(method) is not functools.partial:
+        return False
+    if not getattr(method.func, "__module__", "").startswith("torchbeast."):
+        return False
+    inner = method.args[0] if method.args else None
+    is_own = inner is module or getattr(inner, "__func__", None) is type(module).forward
+    return is_own or _is_our_wrapper(inner, module)

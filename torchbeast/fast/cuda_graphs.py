@@ -1,8 +1,10 @@
 """Captures calls as CUDA graphs, which replay all their kernels with no Python."""
 
 import contextlib
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import optree
@@ -89,15 +91,26 @@ class Capturer:
     @contextlib.contextmanager
     def _noting_waits(self) -> Iterator[None]:
         """A capture that fails leaves torch's generator unusable, so it is better not begun."""
-        earlier = torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings(record=True, action="always") as caught:
+        earlier, self._wait = torch.cuda.get_sync_debug_mode(), None
+
+        def note(message: Warning | str, *_: Any, **__: Any) -> None:
+            if "called a synchronizing" in str(message):
+                self._wait = self._wait or _line_of_caller()
+
+        with warnings.catch_warnings(action="always"):
+            warnings.showwarning = note
             torch.cuda.set_sync_debug_mode("warn")
             try:
                 yield
             finally:
                 torch.cuda.set_sync_debug_mode(earlier)
-        waits = (it for it in caught or () if "called a synchronizing" in str(it.message))
-        self._wait = next((f"{it.filename}:{it.lineno}" for it in waits), None)
+
+
+def _line_of_caller() -> str:
+    """The innermost that is in neither torch nor the code that reports its warnings."""
+    others = f"{Path(torch.__file__).parent}/", warnings.__file__, __file__
+    *_, frame = (it for it in traceback.extract_stack() if not it.filename.startswith(others))
+    return f"{frame.filename}:{frame.lineno}"
 
 
 class GraphedCall:
@@ -113,6 +126,10 @@ class GraphedCall:
         self._function, self._capturer, self._alone = function, capturer, alone
         self._rehearsals = 0
         self._graph: torch.cuda.CUDAGraph | None = None
+
+    @property
+    def has_graph(self) -> bool:
+        return self._graph is not None
 
     @property
     def is_next_a_capture(self) -> bool:

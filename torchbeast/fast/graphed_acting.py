@@ -41,16 +41,17 @@ class GraphedInference(Inference):
                 raise
             reason = error.reason
         self.path = cuda_graphs.without_graph(self.path, reason) if reason else cuda_graphs.PATH
-        self._captured = _Captured(self._copy, is_forced)
+        self._captured, self._is_replaying = _Captured(self._copy, is_forced), not reason
 
     def follow(self, version: int) -> None:
         super().follow(version)
         # A new capture would write to the batch, which the pool may be reading.
-        if self._graphs and self._captured.is_outdated():
-            self._graphs.clear()
+        if self._is_replaying and self._captured.is_outdated():
+            # The graphs stay: their end could free a workspace that another policy's read.
+            self._is_replaying = False
 
     def answer(self, count: int) -> None:
-        if self._graphs:
+        if self._is_replaying:
             self._graphs[self._sizes[bisect.bisect_left(self._sizes, count)]].replay()
         else:
             super().answer(count)

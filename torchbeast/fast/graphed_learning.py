@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import optree
@@ -102,7 +102,8 @@ class GraphedUpdater(Updater):
         shape = structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
         if shape not in self._calls and len(self._calls) < _MAX_SHAPES:
             self._calls[shape] = GraphedCall(self._eager_step, self._capturer, self._acting_lock)
-        return self._calls.get(shape)
+        call = self._calls.get(shape)
+        return call if call and (call.has_graph or not _is_in_autograd(self._parameters)) else None
 
     def _eager_step(self, rollout: Rollout) -> tuple[Readings, list[Tensor | None]]:
         return super().step(rollout), [parameter.grad for parameter in self._parameters]
@@ -149,3 +150,17 @@ class GraphedUpdater(Updater):
             for group, settings in zip(groups, earlier, strict=True):
                 del group["capturable"]
                 group.update(settings)
+
+
+def _is_in_autograd(parameters: Sequence[Tensor]) -> bool:
+    """Whether a user's loop holds a result with a gradient, which ties them to another stream."""
+
+    def node_of(parameter: Tensor) -> Any:
+        return torch.autograd.graph.get_gradient_edge(parameter).node
+
+    def is_held(parameter: Tensor) -> bool:
+        # The mark outlives this line only if something else keeps the node.
+        node_of(parameter).metadata[__name__] = True
+        return node_of(parameter).metadata.pop(__name__, False)
+
+    return any(is_held(parameter) for parameter in parameters if parameter.requires_grad)

@@ -61,5 +61,3 @@ class LoopSettings:
             agent = updater.agent
             if isinstance(agent.config, Config):
                 agent.config = self._of_agents[updater] = agent.config.model_copy(update=values)
-            if agent.normalizers is not None:
-                agent.normalizers.discount = self.current.discounting

@@ -110,7 +110,8 @@ class Policies:
         """Shows the running statistics, and then the agent, a fresh rollout."""
         agent, config = self.current.updater.agent, self._settings.current
         if agent.normalizers is not None and not is_blank:
-            agent.normalizers.add(rollout, clip_and_scale(rollout.steps.reward[1:], config))
+            reward = clip_and_scale(rollout.steps.reward[1:], config)
+            agent.normalizers.add(rollout, reward, config.discounting)
         self.share_statistics()
         agent.observe(rollout)
 

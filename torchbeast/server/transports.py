@@ -135,13 +135,15 @@ class _Native(Transport):
         self._dispatcher.start()
 
     def pass_steps(self, context: Any, worker: socket.socket) -> bool:
-        return context.call.pass_steps(worker.fileno())
+        # Another thread may close `worker`, and its number would then go to a new one.
+        with worker.dup() as own:
+            return context.call.pass_steps(own.fileno())
 
     def drain(self) -> None:
         self._server.drain()
 
     def stop(self, grace: float, patience: float) -> None:
-        self._server.stop(grace)
+        self._server.stop(grace, patience)
         self._dispatcher.join(patience)
         super().stop(grace, patience)
 

@@ -10,7 +10,7 @@ from typing import Any
 from torchbeast.errors import UsageError
 from torchbeast.protocol.addresses import are_running, count_on_ray, numbered_pipes
 from torchbeast.settings.config import STOCK_AGENTS, AccessSettings, Config, EvaluationSettings
-from torchbeast.settings.recipe import BASE, Situation, recipe
+from torchbeast.settings.recipe import ATARI, BASE, Situation, atari, recipe
 from torchbeast.settings.saved_values import HIDDEN, hidden_keys, with_secrets
 
 _ATARI_OF_IMPALA = {
@@ -34,7 +34,7 @@ _OFF_POLICY = {
 }
 
 PRESETS: dict[str, dict[str, Any]] = {
-    # `recipe` adapts these to the spaces and to the settings that are given.
+    # `recipe` and `atari` adapt theirs to the spaces and to the settings that are given.
     "recipe": BASE,
     # Config's own defaults: a starting point, tuned to no env.
     "default": {},
@@ -78,22 +78,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "sac": {**_OFF_POLICY, "num_actors": 8, "batch_size": 8, "unroll_length": 8},
     "r2d2": {**_OFF_POLICY, "learning_rate": 0.002},
-    "atari": {
-        "network": "normed_cnn",
-        "num_actors": 128,
-        "total_steps": 10_000_000,
-        "batch_size": 128,
-        "unroll_length": 16,
-        "loss": "ppo",
-        "epochs": 3,
-        "minibatches": 8,
-        "trace_lambda": 0.85,
-        "reward_clipping": "abs_one",
-        "normalize_returns": True,
-        "normalize_observations": True,
-        "optimizer": "muon",
-        "episodic_life": True,
-    },
+    "atari": ATARI,
     # The Atari values of the IMPALA paper (Espeholt et al. 2018). Not verified by a full run.
     "impala": {
         **_ATARI_OF_IMPALA,
@@ -204,6 +189,8 @@ def complete(settings: Mapping[str, Any], situation: Situation | None = None) ->
     below = PRESETS[preset]
     if preset == "recipe":
         below = recipe(partial.model_dump(exclude_unset=True), situation or Situation())
+    elif preset == "atari":
+        below = atari(partial.model_dump(exclude_unset=True), situation or Situation())
     config = Config(**layer(below, {**settings, "preset": preset}))
     # In 2019 each actor had a server, and there were four of both.
     is_as_in_2019 = preset == "torchbeast" and not {"num_actors", "num_servers"} & settings.keys()
@@ -284,8 +271,14 @@ def _preset_for(config: Config) -> str:
         return config.agent
     env_id = config.env.partition(",")[0].strip().rpartition(":")[2]
     name = next((name for name, ids in _IDS.items() if re.fullmatch(ids, env_id)), "recipe")
-    # `atari` needs the stock agent and the vector env's frames. Other code expects raw values.
-    return "impala" if name == "atari" and (config.agent or config.vector_env == "off") else name
+    return "impala" if name == "atari" and not _suits_atari(config) else name
+
+
+def _suits_atari(config: Config) -> bool:
+    """Its other settings are for its own agent and method, on the vector env's frames."""
+    chosen = {"network", "loss", "optimizer"} & config.model_fields_set
+    is_same = all(getattr(config, name) == ATARI[name] for name in chosen)
+    return is_same and not config.agent and config.vector_env == "auto"
 
 
 def check_tensor_env(config: Config) -> None:

@@ -34,6 +34,25 @@ BASE: dict[str, Any] = {
     "learning_rate": 0.003,
 }
 
+# The preset of that name. Its rollout is as large as the one above.
+ATARI: dict[str, Any] = {
+    "network": "normed_cnn",
+    "num_actors": 128,
+    "total_steps": 10_000_000,
+    "batch_size": 128,
+    "unroll_length": 16,
+    "loss": "ppo",
+    "epochs": 3,
+    "minibatches": 8,
+    "trace_lambda": 0.85,
+    "reward_clipping": "abs_one",
+    "normalize_returns": True,
+    "normalize_observations": True,
+    "optimizer": "muon",
+    "learning_rate": 0.001,
+    "episodic_life": True,
+}
+
 METHODS = ("loss", "update", "reward", "initial_state")
 
 _ROLLOUT_STEPS = BASE["batch_size"] * BASE["unroll_length"]
@@ -73,6 +92,19 @@ def recipe(given: Mapping[str, Any], situation: Situation) -> dict[str, Any]:
     # A smaller minibatch has a noisier gradient.
     settings["learning_rate"] *= math.sqrt(min(1, steps / _FEWEST_MINIBATCH_STEPS))
     return settings
+
+
+def atari(given: Mapping[str, Any], situation: Situation) -> dict[str, Any]:
+    """As `recipe`, for that preset. Its minibatches keep their size in any rollout."""
+    width = given.get("batch_size") or max(given.get("num_actors", 0), ATARI["batch_size"])
+    steps = width * given.get("unroll_length", ATARI["unroll_length"])
+    count = _clamp(steps * ATARI["minibatches"] // _ROLLOUT_STEPS, 1, _MOST_MINIBATCHES)
+    return ATARI | {
+        "num_actors": max(width, _fewest_envs(Config(**given), situation.learners)),
+        "batch_size": width,
+        "minibatches": max(1, min(count, width // situation.learners)),
+        "normalize_returns": "reward_scale" not in given,
+    }
 
 
 def warn_of_few_steps(given: Config, config: Config) -> list[str]:

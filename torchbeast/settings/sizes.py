@@ -79,7 +79,7 @@ def fleet_size(settings: Mapping[str, Any], is_alone: bool) -> dict[str, Any]:
     if heeds_cores and count_cores() <= 2 and "groups_per_server" not in settings:
         more["groups_per_server"] = 1
     # The envs of these never follow the cores, so that they learn alike on any machine.
-    if config.preset not in ("recipe", *STOCK_AGENTS):
+    if config.preset not in ("recipe", "atari", *STOCK_AGENTS):
         preset = Config(**presets.PRESETS[config.preset])
         # At the preset's policy lag.
         wanted = preset.num_actors * config.batch_size // preset.batch_size

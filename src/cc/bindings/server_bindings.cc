@@ -63,7 +63,8 @@ void bind_server(py::module_& module) {
       .def("port", &GrpcServer::port)
       .def("next_event", &GrpcServer::next_event, WithoutGil())
       .def("drain", &GrpcServer::drain)
-      .def("stop", &GrpcServer::stop, py::arg("grace_seconds"), WithoutGil());
+      .def("stop", &GrpcServer::stop, py::arg("grace_seconds"), py::arg("patience_seconds"),
+           WithoutGil());
 }
 
 }  // namespace torchbeast

@@ -12,26 +12,27 @@
 namespace torchbeast {
 namespace {
 
-// gram [narrow, stride] = the transpose of `tall` [length, stride] times itself.
-void write_gram(const AlignedFloats& tall, size_t narrow, size_t stride, AlignedFloats& gram) {
-  write_deep_product(
-      {narrow, tall.size() / stride, stride, tall.data(), 1, stride, tall.data(), gram.data()},
-      nullptr);
+// result [width, pitch] = the transpose of `values` [depth, pitch] times those.
+void write_gram(const float* values, size_t depth, size_t width, size_t pitch, float* result) {
+  write_deep_product({width, depth, pitch, values, 1, pitch, values, result}, nullptr);
 }
 
 }  // namespace
 
 void NewtonSchulz::apply(const float* matrix, size_t height, size_t width, float* result) const {
   // On the tall side up, no round needs a transpose.
-  const size_t length = std::max(height, width), narrow = std::min(height, width);
-  const size_t stride = padded(narrow);
-  AlignedFloats tall(length * stride), next(tall.size());
-  AlignedFloats gram(narrow * stride), factor(gram.size());
+  const size_t length = std::max(height, width);
+  const size_t narrow = std::min(height, width);
+  const size_t pitch = padded(narrow);
+  AlignedFloats tall(length * pitch);
+  AlignedFloats next(tall.size());
+  AlignedFloats gram(narrow * pitch);
+  AlignedFloats factor(gram.size());
   if (height < width) {
-    transpose(matrix, height, width, width, tall.data(), stride);
+    transpose(matrix, height, width, width, tall.data(), pitch);
   } else {
     for (size_t row = 0; row < height; ++row) {
-      std::copy_n(matrix + (row * width), width, &tall[row * stride]);
+      std::copy_n(matrix + (row * width), width, &tall[row * pitch]);
     }
   }
   const auto square = [](float value) { return double{value} * value; };
@@ -43,26 +44,26 @@ void NewtonSchulz::apply(const float* matrix, size_t height, size_t width, float
   });
 
   for (size_t round = 0; round < rounds; ++round) {
-    write_gram(tall, narrow, stride, gram);
-    write_gram(gram, narrow, stride, factor);
+    write_gram(tall.data(), length, narrow, pitch, gram.data());
+    write_gram(gram.data(), narrow, narrow, pitch, factor.data());
     vectorized([&, third = coefficients[1], fifth = coefficients[2]](auto /*lanes*/) {
       std::transform(gram.begin(), gram.end(), factor.begin(), factor.begin(),
                      [=](float once, float twice) { return (third * once) + (fifth * twice); });
     });
-    for (size_t at = 0; at < narrow; ++at) factor[at * (stride + 1)] += coefficients[0];
+    for (size_t at = 0; at < narrow; ++at) factor[at * (pitch + 1)] += coefficients[0];
     for (size_t top = 0; top < length; top += kBlock) {
-      write_deep_product({std::min(kBlock, length - top), narrow, stride, &tall[top * stride],
-                          stride, 1, factor.data(), &next[top * stride]},
+      write_deep_product({std::min(kBlock, length - top), narrow, pitch, &tall[top * pitch], pitch,
+                          1, factor.data(), &next[top * pitch]},
                          nullptr);
     }
     std::swap(tall, next);
   }
 
   if (height < width) {
-    transpose(tall.data(), length, narrow, stride, result, length);
+    transpose(tall.data(), length, narrow, pitch, result, length);
   } else {
     for (size_t row = 0; row < height; ++row) {
-      std::copy_n(&tall[row * stride], width, result + (row * width));
+      std::copy_n(&tall[row * pitch], width, result + (row * width));
     }
   }
 }

@@ -1,7 +1,6 @@
 #include "kernels/recurrence.h"
 
 #include <algorithm>
-#include <functional>
 
 #include "kernels/exponential.h"
 #include "kernels/instruction_sets.h"
@@ -16,7 +15,8 @@ namespace {
 // `gates` gets the reset, the update, the candidate, and h's sum for the candidate.
 [[gnu::always_inline]] inline void step_gru(size_t n, const float* x, const float* h, float* gates,
                                             float* state) {
-  const float *reset = gates, *update = gates + n;
+  const float* reset = gates;
+  const float* update = gates + n;
   float* candidate = gates + (2 * n);
   for (size_t at = 0; at < 2 * n; ++at) gates[at] = quick_sigmoid(x[at] + h[at]);
   std::copy_n(h + (2 * n), n, gates + (3 * n));
@@ -30,7 +30,9 @@ namespace {
 
 [[gnu::always_inline]] inline void step_lstm(size_t n, const float* x, const float* h, float* gates,
                                              float* state) {
-  const float *input = gates, *forget = gates + n, *fresh = gates + (2 * n);
+  const float* input = gates;
+  const float* forget = gates + n;
+  const float* fresh = gates + (2 * n);
   const float* output = gates + (3 * n);
   float* c = state + n;
   for (size_t at = 0; at < 2 * n; ++at) gates[at] = quick_sigmoid(x[at] + h[at]);
@@ -43,8 +45,11 @@ namespace {
 // `slope` is by the state after the row. It becomes that by the state before, but for h's product.
 [[gnu::always_inline]] inline void undo_gru(size_t n, const float* kept, float* slope, float* x,
                                             float* h) {
-  const float *before = kept, *reset = kept + n, *update = kept + (2 * n);
-  const float *candidate = kept + (3 * n), *sum = kept + (4 * n);
+  const float* before = kept;
+  const float* reset = kept + n;
+  const float* update = kept + (2 * n);
+  const float* candidate = kept + (3 * n);
+  const float* sum = kept + (4 * n);
   float* by_candidate = x + (2 * n);
   for (size_t at = 0; at < n; ++at) {
     by_candidate[at] = slope[at] * (1 - update[at]) * (1 - (candidate[at] * candidate[at]));
@@ -61,9 +66,13 @@ namespace {
 
 [[gnu::always_inline]] inline void undo_lstm(size_t n, const float* kept, float* slope, float* x,
                                              float* h) {
-  const float *c = kept + n, *input = kept + (2 * n), *forget = kept + (3 * n);
-  const float *fresh = kept + (4 * n), *output = kept + (5 * n);
-  float *by_c = slope + n, *shown = h;
+  const float* c = kept + n;
+  const float* input = kept + (2 * n);
+  const float* forget = kept + (3 * n);
+  const float* fresh = kept + (4 * n);
+  const float* output = kept + (5 * n);
+  float* by_c = slope + n;
+  float* shown = h;
   for (size_t at = 0; at < n; ++at) {
     shown[at] = quick_tanh((forget[at] * c[at]) + (input[at] * fresh[at]));
   }
@@ -81,6 +90,32 @@ namespace {
   std::copy_n(x, 4 * n, h);
   for (size_t at = 0; at < n; ++at) by_c[at] *= forget[at];
   std::fill_n(slope, n, 0.0F);
+}
+
+void step(Cell cell, size_t n, const float* x, const float* h, float* gates, float* state) {
+  vectorized([=](auto /*lanes*/) {
+    if (cell == Cell::kGru) {
+      step_gru(n, x, h, gates, state);
+    } else {
+      step_lstm(n, x, h, gates, state);
+    }
+  });
+}
+
+void undo_step(Cell cell, size_t n, const float* kept, float* slope, float* x, float* h) {
+  vectorized([=](auto /*lanes*/) {
+    if (cell == Cell::kGru) {
+      undo_gru(n, kept, slope, x, h);
+    } else {
+      undo_lstm(n, kept, slope, x, h);
+    }
+  });
+}
+
+void add(const float* values, size_t count, float* sums) {
+  vectorized([=](auto /*lanes*/) {
+    for (size_t at = 0; at < count; ++at) sums[at] += values[at];
+  });
 }
 
 }  // namespace
@@ -111,12 +146,7 @@ class Recurrence::Backward {
                         by_output_.data(), by_rows_.data()},
                        nullptr);
     add_product({inputs_, count, outputs_, rows, 1, stride, slopes_.data(), of_weight_.data()});
-    vectorized([&, sums = of_bias_.data(), width = outputs_](auto /*lanes*/) {
-      for (size_t row = 0; row < count; ++row) {
-        const float* own = slope(row);
-        for (size_t at = 0; at < width; ++at) sums[at] += own[at];
-      }
-    });
+    for (size_t row = 0; row < count; ++row) add(slope(row), outputs_, of_bias_.data());
   }
 
   void write(Affine<float> out) const {
@@ -162,43 +192,32 @@ void Recurrence::project(const Packed& packed, const float* rows, size_t stride,
 
 void Recurrence::apply(const Sequences& in, const float* state, const float* initial, float* result,
                        float* kept) const {
-  const size_t parts = states_of(cell_), state_width = parts * stride_, plane = in.width * size_;
-  AlignedFloats states(kBlock * state_width), gates(4 * stride_);
-  AlignedFloats x(kBlock * gates_width()), h(kBlock * gates_width());
-  const auto set_state = [&](size_t row, const float* values, size_t between_parts) {
-    for (size_t part = 0; part < parts; ++part) {
-      std::copy_n(values + (part * between_parts), size_,
-                  &states[(row * state_width) + (part * stride_)]);
-    }
-  };
+  const size_t plane = in.width * size_;
+  AlignedFloats states(kBlock * state_width());
+  AlignedFloats x(kBlock * gates_width());
+  AlignedFloats h(x.size());
+  AlignedFloats unkept(kept_stride());
   for (size_t left = 0; left < in.width; left += kBlock) {
     const size_t count = std::min(kBlock, in.width - left);
-    for (size_t row = 0; row < count; ++row) set_state(row, state + ((left + row) * size_), plane);
+    for (size_t row = 0; row < count; ++row) {
+      copy_state(state + ((left + row) * size_), plane, &states[row * state_width()], stride_);
+    }
     for (size_t top = left; top < in.length * in.width; top += in.width) {
       for (size_t row = 0; row < count; ++row) {
-        if (in.first[top + row]) set_state(row, initial, size_);
+        if (in.first[top + row]) copy_state(initial, size_, &states[row * state_width()], stride_);
       }
       project(of_input_, in.input + (top * inputs()), inputs(), count, x.data());
-      project(of_state_, states.data(), state_width, count, h.data());
-      vectorized([&, n = stride_](auto /*lanes*/) {
-        for (size_t row = 0; row < count; ++row) {
-          float* own = &states[row * state_width];
-          float* target = gates.data();
-          if (kept != nullptr) {
-            target = std::copy_n(own, state_width, kept + ((top + row) * kept_stride()));
-          }
-          const size_t start = row * gates_width();
-          if (cell_ == Cell::kGru) {
-            step_gru(n, &x[start], &h[start], target, own);
-          } else {
-            step_lstm(n, &x[start], &h[start], target, own);
-          }
-          std::copy_n(own, size_, result + ((top + row) * size_));
-        }
-      });
+      project(of_state_, states.data(), state_width(), count, h.data());
+      for (size_t row = 0; row < count; ++row) {
+        float* own = &states[row * state_width()];
+        float* of_row = kept == nullptr ? unkept.data() : kept + ((top + row) * kept_stride());
+        float* gates = std::copy_n(own, state_width(), of_row);
+        step(cell_, stride_, &x[row * gates_width()], &h[row * gates_width()], gates, own);
+        std::copy_n(own, size_, result + ((top + row) * size_));
+      }
     }
     for (size_t row = 0; row < count && cell_ == Cell::kLstm; ++row) {
-      std::copy_n(&states[(row * state_width) + stride_], size_,
+      std::copy_n(&states[(row * state_width()) + stride_], size_,
                   result + (in.length * plane) + ((left + row) * size_));
     }
   }
@@ -207,48 +226,46 @@ void Recurrence::apply(const Sequences& in, const float* state, const float* ini
 void Recurrence::gradients(const Sequences& in, const float* kept, const float* of_result,
                            float* by_input, float* by_state, Affine<float> of_input,
                            Affine<float> of_state) const {
-  const size_t parts = states_of(cell_), state_width = parts * stride_, plane = in.width * size_;
-  Backward x(*this, of_input_), h(*this, of_state_);
+  const size_t plane = in.width * size_;
+  Backward x(*this, of_input_);
+  Backward h(*this, of_state_);
   for (size_t left = 0; left < in.width; left += kBlock) {
     const size_t count = std::min(kBlock, in.width - left);
-    AlignedFloats slopes(count * state_width);
+    AlignedFloats slopes(count * state_width());
     for (size_t row = 0; row < count && cell_ == Cell::kLstm; ++row) {
       std::copy_n(of_result + (in.length * plane) + ((left + row) * size_), size_,
-                  &slopes[(row * state_width) + stride_]);
+                  &slopes[(row * state_width()) + stride_]);
     }
     for (size_t time = in.length; time-- > 0;) {
       const size_t top = (time * in.width) + left;
-      vectorized([&, n = stride_, size = size_](auto /*lanes*/) {
-        for (size_t row = 0; row < count; ++row) {
-          float* own = &slopes[row * state_width];
-          const float* given = of_result + ((top + row) * size);
-          for (size_t at = 0; at < size; ++at) own[at] += given[at];
-          const float* of_row = kept + ((top + row) * kept_stride());
-          if (cell_ == Cell::kGru) {
-            undo_gru(n, of_row, own, x.slope(row), h.slope(row));
-          } else {
-            undo_lstm(n, of_row, own, x.slope(row), h.slope(row));
-          }
-        }
-      });
+      for (size_t row = 0; row < count; ++row) {
+        float* own = &slopes[row * state_width()];
+        add(of_result + ((top + row) * size_), size_, own);
+        const float* of_row = kept + ((top + row) * kept_stride());
+        undo_step(cell_, stride_, of_row, own, x.slope(row), h.slope(row));
+      }
       x.undo(in.input + (top * inputs()), inputs(), count);
       h.undo(kept + (top * kept_stride()), kept_stride(), count);
       for (size_t row = 0; row < count; ++row) {
         std::copy_n(x.by_row(row), inputs(), by_input + ((top + row) * inputs()));
-        float* own = &slopes[row * state_width];
-        std::transform(own, own + size_, h.by_row(row), own, std::plus<>());
-        if (in.first[top + row]) std::fill_n(own, state_width, 0.0F);
+        float* own = &slopes[row * state_width()];
+        add(h.by_row(row), size_, own);
+        if (in.first[top + row]) std::fill_n(own, state_width(), 0.0F);
       }
     }
-    for (size_t part = 0; part < parts; ++part) {
-      for (size_t row = 0; row < count; ++row) {
-        std::copy_n(&slopes[(row * state_width) + (part * stride_)], size_,
-                    by_state + (part * plane) + ((left + row) * size_));
-      }
+    for (size_t row = 0; row < count; ++row) {
+      copy_state(&slopes[row * state_width()], stride_, by_state + ((left + row) * size_), plane);
     }
   }
   x.write(of_input);
   h.write(of_state);
+}
+
+void Recurrence::copy_state(const float* source, size_t source_stride, float* target,
+                            size_t target_stride) const {
+  for (size_t part = 0; part < states_of(cell_); ++part) {
+    std::copy_n(source + (part * source_stride), size_, target + (part * target_stride));
+  }
 }
 
 }  // namespace torchbeast

@@ -60,8 +60,12 @@ class Recurrence {
   class Backward;
 
   // A kept row has the state before it, and then what the gates gave.
-  size_t kept_stride() const { return (states_of(cell_) + 4) * stride_; }
+  size_t kept_stride() const { return state_width() + (4 * stride_); }
+  size_t state_width() const { return states_of(cell_) * stride_; }
   size_t gates_width() const { return gates_of(cell_) * stride_; }
+  // Each stride is from one vector of a state to the next.
+  void copy_state(const float* source, size_t source_stride, float* target,
+                  size_t target_stride) const;
   Packed pack(Affine<const float> given, size_t inputs) const;
   void project(const Packed& packed, const float* rows, size_t stride, size_t count,
                float* sums) const;

@@ -18,6 +18,7 @@
 namespace torchbeast {
 namespace {
 
+using Seconds = std::chrono::duration<double>;
 // An operation's tag is a pointer to one.
 using Callback = std::function<void(bool ok)>;
 
@@ -59,29 +60,30 @@ class Call : public ServerCall, public std::enable_shared_from_this<Call> {
 
   bool is_active() override {
     const std::scoped_lock lock(mutex_);
-    return !is_done_;
+    return !is_done_ && !is_abandoned_;
   }
 
   std::optional<std::string> read() override {
     if (unread_) return std::exchange(unread_, std::nullopt);
     std::unique_lock lock(mutex_);
-    if (is_done_ || is_finishing_) return std::nullopt;
+    if (!may_go_on()) return std::nullopt;
     ++pending_;
     rpc_->stream.Read(&received_, &on_read_);
-    changed_.wait(lock, [this] { return pending_ == 0; });
-    return has_read_ ? std::optional(text_of(received_)) : std::nullopt;
+    wait_for_operations(lock);
+    return pending_ == 0 && has_read_ ? std::optional(text_of(received_)) : std::nullopt;
   }
 
   bool write(const std::string& message) override {
     start_write(message);
     std::unique_lock lock(mutex_);
-    changed_.wait(lock, [this] { return pending_ == 0; });
-    return has_written_ && !is_done_;
+    wait_for_operations(lock);
+    return has_written_ && may_go_on();
   }
 
   void finish(int code, const std::string& details) override {
     const std::scoped_lock lock(mutex_);
-    if (is_done_ || std::exchange(is_finishing_, true)) return;
+    if (!may_go_on()) return;
+    is_finishing_ = true;
     ++pending_;
     rpc_->stream.Finish({static_cast<grpc::StatusCode>(code), details}, &on_finished_);
   }
@@ -89,6 +91,12 @@ class Call : public ServerCall, public std::enable_shared_from_this<Call> {
   void cancel() override {
     const std::scoped_lock lock(mutex_);
     if (!is_done_) rpc_->context.TryCancel();
+  }
+
+  void abandon() {
+    const std::scoped_lock lock(mutex_);
+    is_abandoned_ = true;
+    changed_.notify_all();
   }
 
   bool pass_steps(int worker) override {
@@ -109,10 +117,16 @@ class Call : public ServerCall, public std::enable_shared_from_this<Call> {
     grpc::GenericServerAsyncReaderWriter stream{&context};
   };
 
+  bool may_go_on() const { return !(is_done_ || is_finishing_ || is_abandoned_); }
+
+  void wait_for_operations(std::unique_lock<std::mutex>& lock) {
+    changed_.wait(lock, [this] { return pending_ == 0 || is_abandoned_; });
+  }
+
   void start_write(const std::string& message) {
     const grpc::Slice slice(message);
     const std::scoped_lock lock(mutex_);
-    if (is_done_ || is_finishing_) return;
+    if (!may_go_on()) return;
     ++pending_;
     rpc_->stream.Write(grpc::ByteBuffer(&slice, 1), &on_written_);
   }
@@ -165,6 +179,7 @@ class Call : public ServerCall, public std::enable_shared_from_this<Call> {
   bool has_written_ = false;
   bool is_finishing_ = false;
   bool is_done_ = false;
+  bool is_abandoned_ = false;
 };
 
 }  // namespace
@@ -184,10 +199,6 @@ class GrpcServer::State {
     thread_ = std::thread([this] { run(); });
   }
 
-  State(const State&) = delete;
-  State& operator=(const State&) = delete;
-  ~State() { stop(0); }
-
   int port() const { return port_; }
   void drain() { *is_draining_ = true; }
 
@@ -206,21 +217,28 @@ class GrpcServer::State {
     return event;
   }
 
-  void stop(double grace_seconds) {
+  // `self` keeps this for as long as gRPC needs it.
+  void stop(std::shared_ptr<State> self, Seconds grace, Seconds patience) {
     std::unique_lock lock(mutex_);
     if (std::exchange(is_stopping_, true)) return;
-    lock.unlock();
-    const std::chrono::duration<double> grace(grace_seconds);
-    server_->Shutdown(std::chrono::system_clock::now() +
-                      std::chrono::duration_cast<std::chrono::milliseconds>(grace));
-    queue_->Shutdown();
-    thread_.join();
-    lock.lock();
+    std::thread([self = std::move(self), grace] { self->shut_down(grace); }).detach();
+    changed_.wait_for(lock, patience, [this] { return has_stopped_; });
+    for (const auto& call : active_) call->abandon();
     has_stopped_ = true;
     changed_.notify_all();
   }
 
  private:
+  void shut_down(Seconds grace) {
+    server_->Shutdown(std::chrono::system_clock::now() +
+                      std::chrono::duration_cast<std::chrono::milliseconds>(grace));
+    queue_->Shutdown();
+    thread_.join();
+    const std::scoped_lock lock(mutex_);
+    has_stopped_ = true;
+    changed_.notify_all();
+  }
+
   void run() {
     void* tag = nullptr;
     bool ok = false;
@@ -258,9 +276,9 @@ class GrpcServer::State {
   bool has_stopped_ = false;
 };
 
-GrpcServer::GrpcServer(const ServerOptions& options) : state_(std::make_unique<State>(options)) {}
+GrpcServer::GrpcServer(const ServerOptions& options) : state_(std::make_shared<State>(options)) {}
 
-GrpcServer::~GrpcServer() = default;
+GrpcServer::~GrpcServer() { stop(0, 1); }
 
 int GrpcServer::port() const { return state_->port(); }
 
@@ -268,6 +286,8 @@ std::optional<GrpcServer::Event> GrpcServer::next_event() { return state_->next_
 
 void GrpcServer::drain() { state_->drain(); }
 
-void GrpcServer::stop(double grace_seconds) { state_->stop(grace_seconds); }
+void GrpcServer::stop(double grace_seconds, double patience_seconds) {
+  state_->stop(state_, Seconds(grace_seconds), Seconds(patience_seconds));
+}
 
 }  // namespace torchbeast

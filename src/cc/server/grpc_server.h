@@ -59,16 +59,17 @@ class GrpcServer {
   ~GrpcServer();
 
   int port() const;
-  // For one thread, which it blocks. Gives nothing after `stop`, once all calls have ended.
+  // For one thread, which it blocks. Gives nothing once `stop` is done.
   std::optional<Event> next_event();
   void drain();
-  // Refuses new calls, and cancels those that are left after the grace. Returns when all have
-  // ended.
-  void stop(double grace_seconds);
+  // Refuses new calls, and cancels those that are left after the grace. gRPC ends none in the midst
+  // of a write, which a stopped client may never take. Past its patience, this only wakes whoever
+  // waits on such a call.
+  void stop(double grace_seconds, double patience_seconds);
 
  private:
   class State;  // Keeps gRPC's headers, which are slow to compile, in one file.
-  std::unique_ptr<State> state_;
+  std::shared_ptr<State> state_;
 };
 
 }  // namespace torchbeast
