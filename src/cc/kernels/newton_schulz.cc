@@ -23,7 +23,7 @@ void NewtonSchulz::apply(const float* matrix, size_t height, size_t width, float
   // On the tall side up, no round needs a transpose.
   const size_t length = std::max(height, width);
   const size_t narrow = std::min(height, width);
-  const size_t pitch = padded(narrow);
+  const size_t pitch = tiled_width(narrow);
   AlignedFloats tall(length * pitch);
   AlignedFloats next(tall.size());
   AlignedFloats gram(narrow * pitch);

@@ -11,7 +11,7 @@ constexpr size_t kDenseWidth = 64;
 constexpr size_t kBlock = 64;
 
 // The least width that products take.
-constexpr size_t padded(size_t width) {
+constexpr size_t tiled_width(size_t width) {
   return (width + kDenseWidth - 1) / kDenseWidth * kDenseWidth;
 }
 

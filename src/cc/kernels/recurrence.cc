@@ -127,22 +127,22 @@ class Recurrence::Backward {
       : layer_(layer),
         inputs_(packed.inputs),
         outputs_(layer.gates_width()),
-        by_output_(outputs_ * padded(inputs_)),
+        by_output_(outputs_ * tiled_width(inputs_)),
         slopes_(kBlock * outputs_),
-        by_rows_(kBlock * padded(inputs_)),
+        by_rows_(kBlock * tiled_width(inputs_)),
         of_weight_(inputs_ * outputs_),
         of_bias_(outputs_) {
     transpose(packed.by_input.data(), inputs_, outputs_, outputs_, by_output_.data(),
-              padded(inputs_));
+              tiled_width(inputs_));
   }
 
   // By the product's sums, which the caller writes.
   float* slope(size_t row) { return slopes_.data() + (row * outputs_); }
   // After `undo`, by its input.
-  const float* by_row(size_t row) const { return by_rows_.data() + (row * padded(inputs_)); }
+  const float* by_row(size_t row) const { return by_rows_.data() + (row * tiled_width(inputs_)); }
 
   void undo(const float* rows, size_t stride, size_t count) {
-    write_deep_product({count, outputs_, padded(inputs_), slopes_.data(), outputs_, 1,
+    write_deep_product({count, outputs_, tiled_width(inputs_), slopes_.data(), outputs_, 1,
                         by_output_.data(), by_rows_.data()},
                        nullptr);
     add_product({inputs_, count, outputs_, rows, 1, stride, slopes_.data(), of_weight_.data()});
@@ -169,7 +169,7 @@ Recurrence::Recurrence(Cell cell, size_t inputs, size_t size, Affine<const float
                        Affine<const float> of_state)
     : cell_(cell),
       size_(size),
-      stride_(padded(size)),
+      stride_(tiled_width(size)),
       of_input_(pack(of_input, inputs)),
       of_state_(pack(of_state, size)) {}
 
