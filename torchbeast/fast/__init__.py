@@ -20,7 +20,7 @@ from torchbeast.acting.policy import PolicySpec
 from torchbeast.agents.agent import Agent, has_own_update
 from torchbeast.agents.precision import wrapped
 from torchbeast.fast.acting import KernelInference
-from torchbeast.fast.cuda_graphs import without_graph
+from torchbeast.fast.cuda_graphs import describe_path
 from torchbeast.fast.graphed_acting import GraphedInference, GraphedTensorInference
 from torchbeast.fast.graphed_learning import GraphedUpdater
 from torchbeast.fast.layers import on_kernels
@@ -107,7 +107,7 @@ def _first(*reasons: Any) -> str | None:
 
 
 def _with_reason(part: Any, reason: str | None) -> Any:
-    part.path = without_graph(part.path, reason or "its device has none")
+    part.path = describe_path(part.path, reason or "its device has none")
     return part
 
 

@@ -17,7 +17,6 @@ from torchbeast.errors import UsageError
 from torchbeast.fast.recording import without_validation
 from torchbeast.importing import without_gc
 
-PATH = "replayed as CUDA graphs"
 # They make the optimiser's state and the libraries' workspaces, and let torch.compile settle.
 EAGER_CALLS = 3
 
@@ -28,9 +27,9 @@ class CannotCapture(UsageError):
     reason = "it reads from the GPU, or copies to it"
 
 
-def without_graph(path: str, reason: str) -> str:
-    """For the run's first line."""
-    return f"{path} (no CUDA graph: {reason})"
+def describe_path(eager_path: str, no_graph: str | None) -> str:
+    """For the run's first line. `no_graph` says why there is none, if there is none."""
+    return f"{eager_path} (no CUDA graph: {no_graph})" if no_graph else "replayed as CUDA graphs"
 
 
 class Capturer:

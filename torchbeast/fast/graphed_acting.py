@@ -40,7 +40,7 @@ class GraphedInference(Inference):
             if is_forced:
                 raise
             reason = error.reason
-        self.path = cuda_graphs.without_graph(self.path, reason) if reason else cuda_graphs.PATH
+        self.path = cuda_graphs.describe_path(self.path, reason)
         self._captured, self._is_replaying = _Captured(self._copy, is_forced), not reason
 
     def follow(self, version: int) -> None:
@@ -91,7 +91,7 @@ class GraphedTensorInference(TensorInference):
         super().__init__(*arguments)
         self._capturer, self._is_forced = Capturer("act", torch.cuda.Stream(device)), is_forced
         reason = self._start_again()
-        self.path = cuda_graphs.without_graph(self.path, reason) if reason else cuda_graphs.PATH
+        self.path = cuda_graphs.describe_path(self.path, reason)
 
     def follow(self) -> None:
         if self._captured.is_outdated():

@@ -44,8 +44,7 @@ class GraphedUpdater(Updater):
         self._addresses: list[int] = []  # Of the parameters and buffers that the graphs read.
         self._is_unsettled = False
         self._look_at_agent()
-        reason = self._refusal
-        self.path = cuda_graphs.without_graph(self.path, reason) if reason else cuda_graphs.PATH
+        self.path = cuda_graphs.describe_path(self.path, self._refusal)
 
     def configure(self, config: Config, has_new_rate: bool) -> None:
         super().configure(config, has_new_rate)

@@ -12,8 +12,6 @@ namespace {
 
 constexpr size_t kWidestHead = 12;
 
-size_t rounded_up(size_t count, size_t unit) { return (count + unit - 1) / unit * unit; }
-
 void copy_rows(const float* from, size_t from_stride, size_t rows, size_t width, float* to,
                size_t to_stride) {
   if (from_stride == width && to_stride == width) {
@@ -78,7 +76,7 @@ struct DenseNetwork::Sums {
 
 DenseNetwork::DenseNetwork(size_t inputs, const std::vector<DenseLayer>& layers) : nodes_(1) {
   nodes_.front().width = inputs;
-  nodes_.front().stride = rounded_up(inputs, kDenseWidth);
+  nodes_.front().stride = tiled_width(inputs);
   for (const DenseLayer& layer : layers) {
     const bool is_first = &layer == layers.data();
     const bool has_weight = layer.parameters.weight != nullptr;
@@ -100,7 +98,7 @@ void DenseNetwork::add_layer(const DenseLayer& layer, bool is_result) {
   node.source = layer.source;
   node.width = layer.outputs;
   node.is_head = is_result && layer.source > 0 && !layer.epsilon && node.width <= kWidestHead;
-  node.stride = node.is_head ? node.width : rounded_up(node.width, kDenseWidth);
+  node.stride = node.is_head ? node.width : tiled_width(node.width);
   node.epsilon = layer.epsilon;
   node.activation = layer.activation;
   node.bias = padded(bias, 0, node.width, node.stride);

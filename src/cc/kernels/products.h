@@ -10,10 +10,10 @@ constexpr size_t kDenseWidth = 64;
 // With this many rows and this much depth, a product's `right` stays in the first cache.
 constexpr size_t kBlock = 64;
 
+constexpr size_t rounded_up(size_t count, size_t unit) { return (count + unit - 1) / unit * unit; }
+
 // The least width that products take.
-constexpr size_t tiled_width(size_t width) {
-  return (width + kDenseWidth - 1) / kDenseWidth * kDenseWidth;
-}
+constexpr size_t tiled_width(size_t width) { return rounded_up(width, kDenseWidth); }
 
 // sum [rows, width] += left [rows, depth] * right [depth, width], for a `width` that is a multiple
 // of kDenseWidth.
