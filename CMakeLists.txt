@@ -67,6 +67,7 @@ pybind11_add_module(_core NO_EXTRAS
   src/cc/bindings/loss_bindings.cc
   src/cc/bindings/link_bindings.cc
   src/cc/bindings/module.cc
+  src/cc/bindings/policy_bindings.cc
   src/cc/bindings/pool_bindings.cc
   src/cc/bindings/recurrence_bindings.cc)
 target_link_libraries(_core PRIVATE kernels pool warnings)

@@ -7,6 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 _Arrays = Sequence[NDArray[Any]]
+_Batch = tuple[NDArray[Any], NDArray[Any], _Arrays, _Arrays, NDArray[Any], NDArray[Any]]
 # The terms, the diagnostics, and the gradients by the policy's argument and by the value.
 _Loss = tuple[Sequence[float], Sequence[float], NDArray[Any], NDArray[Any]]
 
@@ -176,25 +177,22 @@ class Recurrence:
 
 class NativePolicy:
     is_current: bool
-    seconds_in_act: float
     def __init__(self, seed: int) -> None: ...
     def load(
         self,
-        scaling: tuple[NDArray[Any], NDArray[Any], float],
-        conv: SparseConv | None,
+        reader: tuple[NDArray[Any], NDArray[Any], float] | SparseConv | NDArray[Any],
+        torso: DenseNetwork | None,
+        core: Sequence[Recurrence],
         layers: DenseNetwork,
         gaussians: _Arrays | None,
         version: int,
     ) -> None: ...
     def suspend(self) -> None: ...
-    def outputs(self, observation: NDArray[Any]) -> NDArray[Any]: ...
-    def act(
-        self, observation: NDArray[Any], action: NDArray[Any], log_prob: NDArray[Any]
-    ) -> None: ...
+    def act(self, batch: _Batch, rows: int, noise: NDArray[Any] | None) -> None: ...
 
 class Stop(Enum):
     CLOSED = 0
-    SUSPENDED = 1
+    DONE = 1
     NOT_FINITE = 2
 
 class RolloutSummary:
@@ -269,10 +267,7 @@ class ActorPool:
     def counts(self) -> list[int]: ...
     def answer(self, policy_versions: Sequence[int]) -> None: ...
     def answer_with(
-        self,
-        policy: NativePolicy,
-        observation: NDArray[Any],
-        action: NDArray[Any],
-        log_prob: NDArray[Any],
+        self, policy: NativePolicy, batch: _Batch, noise: NDArray[Any] | None
     ) -> Stop: ...
+    def seconds_in_policy(self) -> float: ...
     def close(self) -> None: ...

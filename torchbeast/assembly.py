@@ -10,8 +10,9 @@ from collections.abc import Callable, Sequence
 import torch
 from gymnasium.spaces import Tuple
 
-from torchbeast.acting.actor import Actor, ThreadedActor, TurnTakingActor
+from torchbeast.acting.actor import Actor, ThreadedActor
 from torchbeast.acting.devices import Devices
+from torchbeast.acting.lockstep import AheadActor, TurnTakingActor
 from torchbeast.acting.policy import PolicySpec
 from torchbeast.acting.probes import (
     check_ignores_critic_keys,
@@ -222,7 +223,10 @@ def _make_actor(
     length = plan.config.unroll_length
     if isinstance(envs, TensorEnvs):
         return TensorActor(specs, envs, plan.share.batch_size, length, devices.learning)
-    make = TurnTakingActor if plan.config.deterministic else ThreadedActor
+    make: type[Actor] = ThreadedActor
+    if plan.config.deterministic:
+        may_be_replayed = specs[0].agent.static is True and not specs[0].players
+        make = AheadActor if may_be_replayed else TurnTakingActor
     return make(specs, envs, plan.share, length, devices)
 
 

@@ -10,6 +10,7 @@ import torch
 from support import envs
 from support.checks import assert_exact, take
 from support.commands import env_server
+from support.networks import Stacked
 from support.ranks import on_ranks
 from support.syncing import weights_of
 
@@ -63,15 +64,45 @@ def test_a_native_vector_env_gives_the_same_weights_from_a_remote_server(small):
         )
 
 
-def test_no_transition_is_lost_and_the_lag_is_fixed(make_learner):
-    with make_learner(envs.Counter, deterministic=True, num_actors=6, num_servers=2) as learner:
+@pytest.mark.parametrize(
+    ("settings", "lag"),
+    [({}, 1), ({"fast": "off"}, 1), ({"max_policy_lag": 99}, 0), ({"agent": Stacked}, 0)],
+)
+def test_no_transition_is_lost_and_the_lag_is_fixed(make_learner, settings, lag):
+    sizes = {"num_actors": 6, "num_servers": 2, "unroll_length": 4}
+    with make_learner(envs.Counter, deterministic=True, **sizes, **settings) as learner:
         rollouts = take(learner, 20)
     assert len(assert_exact(rollouts)) == 6
     assert [r.env_id.tolist() for r in rollouts] == [[0, 1, 2], [3, 4, 5]] * 10
     # Row 0 was answered as the last row of the column before.
-    assert [r.policy_version[1:].unique().item() for r in rollouts] == [
-        i // 2 * 2 for i in range(20)
-    ]
+    for at, rollout in list(enumerate(rollouts))[2:]:
+        first = at // 2 * 2
+        expected = [first - 2, first - 2, first - 1] if lag else [first] * 3
+        assert rollout.policy_version[1:].T.tolist() == [expected] * 3
+
+
+def test_a_loop_that_draws_and_sets_options_repeats(small):
+    class Told(Drowsy):
+        def reset(self, *, seed=None, options=None):
+            self.bonus = (options or {}).get("bonus", 0)
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            observation, reward, *others = super().step(action)
+            return observation, reward + self.bonus, *others
+
+    def rewards_and_actions(longest_sleep, **settings):
+        config = torchbeast.Config(**small | SETTINGS | settings)
+        env = envs.in_mode("single", Told, longest_sleep=longest_sleep)
+        with torchbeast.Learner(env, config=config) as learner:
+            for rollout in itertools.islice(learner.rollouts(), 30):
+                learner.env_options = {"bonus": 100 * torch.rand(()).item()}
+                time.sleep(0.002 - longest_sleep)
+                yield rollout.steps.reward, rollout.action
+
+    expected = list(rewards_and_actions(0))
+    assert expected[-1][0].max() > 10
+    assert_equal(expected, *(list(rewards_and_actions(0.002, fast=it)) for it in ("auto", "off")))
 
 
 def twice_on_each_rank(rendezvous, settings):

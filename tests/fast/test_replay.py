@@ -1,9 +1,11 @@
 """A static agent's acting and gradient in C++, against the same agent in eager torch."""
 
 import copy
+import itertools
 import math
 
 import numpy as np
+import optree
 import pytest
 import torch
 from gymnasium import spaces
@@ -53,6 +55,9 @@ AGENTS = {
     "no layers": (VECTOR, stock(hidden_sizes=[])),
     "two torsos on bytes": (spaces.Box(0, 255, (4,), np.uint8), stock(separate_value=True)),
     "recipe": (spaces.Box(-1e4, 3e4, (3,), np.float64), RECIPE),
+    "integers": (spaces.Box(-9, 900, (3,), np.int64), RECIPE),
+    "a choice": (CHOICES, RECIPE),
+    "choices": (spaces.MultiDiscrete([[2, 7], [3, 1]], start=[[0, -4], [9, 1]]), {}),
     "planes": (PLANES, RECIPE),
     "plain planes": (PLANES, stock(layer_norm=False)),
     "pixels": (Sparse(0, 255, (3, 6, 9), np.uint8), {}),
@@ -84,6 +89,32 @@ def test_acting_follows_the_weights(make_learner, space, settings):
         assert is_replayed(learner)
         assert_acts_as_published(learner)
     assert learner.metrics["busy/inference"] > 0
+
+
+@pytest.mark.parametrize("core", ["gru", "lstm"])
+@pytest.mark.parametrize(
+    ("env", "settings"),
+    [
+        (env_of(CHOICES), RECIPE),
+        (env_of(PLANES), {}),
+        (env_of(actions=VECTOR), stock(hidden_sizes=[], core_kwargs={"size": 21, "layers": 3})),
+    ],
+)
+def test_a_core_acts_from_the_state_that_learning_finds(make_learner, core, env, settings):
+    sizes = {"num_actors": 70, "batch_size": 70, "unroll_length": 9, "learning_rate": 0}
+    with make_learner(env, core=core, **settings | sizes) as learner:
+        assert path_of(learner)[0] == REPLAYED[0]
+        assert "no replay: it has a state" in path_of(learner)[1]
+        learner.agent.policy.weight.data.normal_()
+        rollouts = [it.columns(it.env_id.argsort()) for it in take(learner, 3)]
+    assert any(rollout.steps.first[1:].any() for rollout in rollouts)
+    for rollout, following in itertools.pairwise(rollouts):
+        steps = optree.tree_map(lambda it: it[:-1], rollout.steps)
+        with guards._Eagerly():
+            output, state = learner.agent(steps, rollout.state)
+        found, expected = rollout.log_prob, output.policy.log_prob(rollout.action)
+        torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+        torch.testing.assert_close(following.state, state, atol=1e-4, rtol=1e-4)
 
 
 def test_gaussians_are_replayed_too(make_learner):
@@ -250,14 +281,40 @@ class WithOwnLayer(torchbeast.ActorCritic):
         self.encoder.layers.append(Gated())
 
 
+class WarmStart(torchbeast.ActorCritic):
+    static = True
+
+    def initial_state(self, batch_size):
+        return (torch.ones(batch_size, 1, self.core.size),)
+
+
+class NeverReset(torchbeast.ActorCritic):
+    static = True
+
+    def forward(self, step, state):
+        return super().forward(
+            step._replace(first=torch.zeros(step.first.shape, dtype=bool)), state
+        )
+
+
+class Forgetful(torchbeast.ActorCritic):
+    static = True
+
+    def forward(self, step, state):
+        return super().forward(step, state)[0], state
+
+
 @pytest.mark.parametrize(
     ("env", "settings", "reason"),
     [
         (env_of(), {"agent": Stacked}, "Stacked is not static"),
         (env_of(), {"agent": WithOwnLayer}, "encoder.layers.2 is a Gated"),
-        (env_of(), {"use_lstm": True}, "it has a state"),
+        (env_of(), {"core": "transformer"}, "no kernel does its long"),
+        (env_of(), {"agent": WarmStart, "core": "gru"}, "no kernel does its ones"),
+        (env_of(), {"agent": NeverReset, "core": "gru"}, "no kernel does its GRUCore"),
+        (env_of(), {"agent": Forgetful, "core": "gru"}, "its state is not just that of"),
         (env_of(), {"precision": "bfloat16"}, "--precision"),
-        (env_of(spaces.Discrete(3)), {}, "its observation is not one Box"),
+        (env_of(spaces.Tuple([VECTOR])), {}, "its observation is not one array"),
         (env_of(actions=spaces.MultiDiscrete([2, 2])), {}, "no kernel does its PolicyHead"),
         (env_of(spaces.Box(0, 255, (4, 36, 36), np.uint8)), {}, "its conv2d in that form"),
         (env_of(), stock(hidden_sizes=[600, 600]), "a layer of it is too large"),

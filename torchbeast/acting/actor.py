@@ -1,4 +1,4 @@
-"""Copies of the agents answer the pool's batches: beside the learner, or in turn with it."""
+"""Copies of the agents answer the pool's batches."""
 
 import copy
 import functools
@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -23,21 +23,22 @@ from torchbeast.learning.compute import Times, span
 from torchbeast.settings.sizes import Share
 
 # How often a learner that waits for a rollout looks for a stop request.
-_POLL_SECONDS = 0.1
+POLL_SECONDS = 0.1
 # How long `close` waits for a call of the agent to return.
 _STOP_SECONDS = 20.0
 
 # A number that comes back with the result of a game, and the policy that plays each player.
 Lineup = tuple[int, Sequence[int]]
 # Takes the seconds to wait. Returns the finished columns of each policy, if one has a rollout.
-_Look = Callable[[float], list[int] | None]
+Look = Callable[[float], list[int] | None]
+T = TypeVar("T")
 
 
 class Actor:
     """A `RolloutSource` with a fleet of servers. Acting begins with the first `publish`."""
 
-    # Whether every batch waits for all groups.
-    _is_in_lockstep: ClassVar[bool]
+    # If every batch waits for all groups, the rollouts that acting may make before it stops.
+    _lockstep_depth: ClassVar[int]
 
     def __init__(
         self,
@@ -54,12 +55,12 @@ class Actor:
         self._acting_seconds = self._waiting_seconds = 0.0
         self._clock_readings = 0.0, 0.0, 0.0
         self.policies = [
-            ActingPolicy(spec, share, unroll_length, devices, self._is_in_lockstep)
+            ActingPolicy(spec, share, unroll_length, devices, self._lockstep_depth)
             for spec in specs
         ]
         self.specs, self.path = specs, self.policies[0].inference.path
         parts = [policy.for_pool for policy in self.policies]
-        self._pool = _core.ActorPool(parts, lockstep=self._is_in_lockstep)
+        self._pool = _core.ActorPool(parts, lockstep=self._lockstep_depth > 0)
         if players := specs[0].spaces.players:
             self.set_lineups([(0, first_lineup(specs, len(players)))])
 
@@ -96,7 +97,7 @@ class Actor:
             self.policies[policy].publish(version)
 
     def take_times(self) -> Times:
-        acting_seconds = self._acting_seconds + self.policies[0].inference.seconds_served
+        acting_seconds = self._acting_seconds + self._pool.seconds_in_policy()
         now = time.monotonic(), self._waiting_seconds, acting_seconds
         wall, waiting, acting = (a - b for a, b in zip(now, self._clock_readings, strict=True))
         self._clock_readings = now
@@ -122,15 +123,7 @@ class Actor:
         """As `RolloutSource.wait`. Raises whatever has ended acting."""
         stores = [policy.store for policy in self.policies[: len(min_versions)]]
         look = functools.partial(_core.wait_for_rollout, stores, min_versions)
-        while not should_stop():
-            self._fleet.raise_if_failed()
-            start = time.monotonic()
-            with span("waiting for a rollout"):
-                waiting = self._work_towards(look)
-            self._waiting_seconds += time.monotonic() - start
-            if waiting:
-                return waiting
-        return None
+        return self._repeat(functools.partial(self._work_towards, look), should_stop)
 
     def take(self, policy: int, waiting: int) -> tuple[Rollout, RolloutSummary | None]:
         """As `RolloutSource.take`. The rollout has memory of its own."""
@@ -149,7 +142,19 @@ class Actor:
     def _begin(self) -> None:
         pass
 
-    def _work_towards(self, look: _Look) -> list[int] | None:
+    def _repeat(self, attempt: Callable[[], T], should_stop: Callable[[], bool]) -> T | None:
+        """Returns its first true result, or None to stop. That time counts as waiting."""
+        while not should_stop():
+            self._fleet.raise_if_failed()
+            start = time.monotonic()
+            with span("waiting for a rollout"):
+                result = attempt()
+            self._waiting_seconds += time.monotonic() - start
+            if result:
+                return result
+        return None
+
+    def _work_towards(self, look: Look) -> list[int] | None:
         """Returns the result of a `look`, soon, whether or not there is a rollout."""
         raise NotImplementedError
 
@@ -164,12 +169,12 @@ class Actor:
         with self._weights_lock:
             return b"".join(policy.initial_state(num_envs) for policy in with_state)
 
-    def _answer_batch(self, timeout: float = math.inf) -> bool:
-        """Waits for a batch, or for `close`. Returns False after that."""
+    def _answer_batch(self, timeout: float = math.inf) -> int | None:
+        """Waits for a batch, or for `close`. Returns its rows, and None after that."""
         with span("waiting for envs"):
             total = self._pool.next_batch(timeout)
         if not total:
-            return total is not None
+            return total
         asked = [pair for pair in zip(self.policies, self._pool.counts(), strict=True) if pair[1]]
         with span("acting"), self._weights_lock:
             start, versions = time.monotonic(), [policy.version for policy in self.policies]
@@ -181,7 +186,7 @@ class Actor:
             if not np.isfinite(policy.log_prob[:count]).all():
                 raise non_finite_policy()
         self._pool.answer(versions)
-        return True
+        return total
 
 
 def first_lineup(specs: Sequence[PolicySpec], num_players: int, start: int = 0) -> list[int]:
@@ -195,7 +200,7 @@ def first_lineup(specs: Sequence[PolicySpec], num_players: int, start: int = 0) 
 class ThreadedActor(Actor):
     """Acts on a thread of its own while the learner updates."""
 
-    _is_in_lockstep = False
+    _lockstep_depth = 0
     _thread: threading.Thread | None = None
     _error: BaseException | None = None
 
@@ -203,10 +208,10 @@ class ThreadedActor(Actor):
         self._thread = threading.Thread(target=self._run, name="torchbeast acting", daemon=True)
         self._thread.start()
 
-    def _work_towards(self, look: _Look) -> list[int] | None:
+    def _work_towards(self, look: Look) -> list[int] | None:
         if self._error:
             raise self._error
-        return look(_POLL_SECONDS)
+        return look(POLL_SECONDS)
 
     def _end(self) -> bool:
         if self._thread:
@@ -219,24 +224,9 @@ class ThreadedActor(Actor):
         first, *others = self.policies
         try:
             with as_acting(), self._devices.acting_stream():
-                while (others or first.inference.serve(self._pool)) and self._answer_batch():
-                    pass
+                while others or first.inference.serve(self._pool):
+                    if self._answer_batch() is None:
+                        return
         except BaseException as error:
             self._error = error
             self._pool.close()
-
-
-class TurnTakingActor(Actor):
-    """Acts on the learner's thread, and only until there is a rollout.
-
-    So the policy lag is fixed, and all random numbers are drawn in one order, whoever draws them.
-    """
-
-    _is_in_lockstep = True
-
-    def _work_towards(self, look: _Look) -> list[int] | None:
-        if waiting := look(0):
-            return waiting
-        with as_acting(), self._devices.acting_stream():
-            self._answer_batch(_POLL_SECONDS)
-        return None

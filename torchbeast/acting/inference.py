@@ -30,7 +30,6 @@ class Inference:
     """Calls the agent's `act`. The actor calls all but `serve` under the copy's lock."""
 
     path = "eager torch"  # How it computes, for the run's first line.
-    seconds_served = 0.0
 
     def __init__(self, copy: ActingCopy, batch: Batch, devices: Devices) -> None:
         self._copy, self._batch, self._devices = copy, batch, devices
@@ -44,6 +43,13 @@ class Inference:
     def serve(self, pool: _core.ActorPool) -> bool:
         """Answers batches for as long as it needs no Python. Returns False once the pool closes."""
         return True
+
+    def detach(self, pool: _core.ActorPool, num_batches: int) -> Callable[[], object] | None:
+        """Returns a call that answers so many whole batches, and may run beside any other code.
+
+        Their random numbers are drawn here. Returns None if acting needs the agent's Python.
+        """
+        return None
 
     def answer(self, count: int) -> None:
         """Writes the answers to the first `count` envs of the batch."""

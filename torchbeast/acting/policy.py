@@ -44,13 +44,13 @@ class ActingPolicy:
         share: Share,
         unroll_length: int,
         devices: Devices,
-        is_in_lockstep: bool,
+        lockstep_depth: int,
     ) -> None:
         self.spec, self.version = spec, 0
         self.copy = ActingCopy(spec.agent, devices.acting)
         capacity = len(share.env_ids) * max(1, len(spec.players))
-        # In lockstep, acting stops at a full rollout by itself, and no group may be held back.
-        queue_limit = share.batch_size + capacity if is_in_lockstep else share.queue_limit
+        # In lockstep, acting stops by itself, and no group may be held back.
+        queue_limit = lockstep_depth * (share.batch_size + capacity) or share.queue_limit
         sizes = (unroll_length, share.batch_size, queue_limit) if spec.learns else (1, 0, 1)
         self._length, self.batch_size, queue_limit = sizes
 

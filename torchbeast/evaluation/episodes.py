@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchbeast.acting.actor import TurnTakingActor
 from torchbeast.acting.devices import Devices
+from torchbeast.acting.lockstep import TurnTakingActor
 from torchbeast.acting.policy import PolicySpec
 from torchbeast.acting.source import RolloutSource
 from torchbeast.acting.tensor_actor import TensorActor

@@ -27,7 +27,7 @@ _MOST_THREADS = 4
 def _forward(
     self: Any, inputs: Tensor, first: Tensor, state: Nest, initial_state: Nest = None
 ) -> tuple[Tensor, Nest]:
-    layers, initial = _layers_of(self), initial_state or self.initial_state(1)
+    layers, initial = layers_of(self), initial_state or self.initial_state(1)
     if not _takes(self._cell, layers, inputs, first, state, initial):
         return self._plain.forward(self, inputs, first, state, initial)
     before, initial = torch.stack(state), torch.stack(initial)
@@ -41,14 +41,14 @@ def _forward(
 
 
 def _suits(self: Any) -> bool:
-    layers = _layers_of(self)
+    layers = layers_of(self)
     return bool(layers) and all(it[0].numel() + it[1].numel() <= _MOST_WEIGHTS for it in layers)
 
 
 def _trials(self: Any) -> list[Trial]:
     def trial(random: np.random.Generator) -> list[Tensor]:
         shape = 3, _FEWEST_ROWS
-        inputs = random_values(random, *shape, _layers_of(self)[0][0].shape[1]).requires_grad_()
+        inputs = random_values(random, *shape, layers_of(self)[0][0].shape[1]).requires_grad_()
         state = tuple(random_values(random, *it.shape) for it in self.initial_state(shape[1]))
         first = torch.from_numpy(random.random(shape) < 0.3)
         outputs, state = type(self).forward(self, inputs, first, state)
@@ -67,8 +67,8 @@ class LSTMCore(cores.LSTMCore):
     forward, _suits, _trials = _forward, _suits, _trials
 
 
-def _layers_of(core: Any) -> list[list[Any]]:
-    """The parameters of each, or nothing if a user has changed one."""
+def layers_of(core: Any) -> list[list[Any]]:
+    """The four parameters of each, or nothing if a user has changed one."""
     if isinstance(core, nn.LSTM):
         return [] if core.dropout else list(core.all_weights)
     if any(type(it) is not nn.GRUCell or guards.must_be_called(it) for it in core.cells):

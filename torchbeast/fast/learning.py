@@ -93,6 +93,8 @@ class _ReplayedLoss:
         self._input, self._width = recording.input, recording.policy.width
         self._gaussians, self._make_policy = recording.gaussians, recording.make_policy
         lineages = [*recording.policy.lineage(), *recording.value.lineage()]
+        if any(layer.core for layer in lineages):
+            raise NotRecordable("it has a state")
         self._conv, dense = replay.split_off_conv(lineages)
         layers = [self._conv, *dense] if self._conv else dense
         self._weights: list[Weight] = [it for layer in layers for it in layer.dense.parameters]
@@ -131,8 +133,8 @@ class _ReplayedLoss:
 
     def _forward(self, observation: Tensor, keeps: bool) -> tuple[Floats, Floats, _Backward]:
         """The policy's outputs [T, B, A], the value [T, B], and, if it `keeps`, their way back."""
-        shape, (size, divisor, norm) = observation.shape[:2], self._input
-        rows: NDArray[Any] = (observation if norm is None else norm(observation)).numpy()
+        shape, (size, divisor, reader) = observation.shape[:2], self._input
+        rows: NDArray[Any] = (observation if reader is None else reader(observation)).numpy()
         rows = np.ascontiguousarray(rows).reshape(-1, size)
         if self._conv:
             weight, bias = (it.numpy(force=True) for it in self._first.dense[:2])
@@ -170,7 +172,7 @@ class _ReplayedLoss:
         config = agent.config
 
         def trial(is_replayed: bool, random: np.random.Generator) -> list[Tensor]:
-            steps = replay.random_step(random, step, _RECORDED_ROWS + 1, self.has_conv)
+            steps = replay.random_step(random, step, _RECORDED_ROWS + 1, self._input, self.has_conv)
             rollout = losses.random_rollout(random, steps, self._width)
             if self._gaussians is not None:
                 rollout = _with_own_actions(agent, rollout)

@@ -9,7 +9,8 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,19 +24,22 @@ from torch.overrides import TorchFunctionMode
 from torchbeast import _core
 from torchbeast._core import Activation
 from torchbeast.agents.agent import Agent
-from torchbeast.agents.data import Output, Step
+from torchbeast.agents.data import Nest, Output, Step
+from torchbeast.agents.encoder import FlatInput
 from torchbeast.agents.normalization import RunningNorm
 from torchbeast.agents.policy_head import PolicyHead
 from torchbeast.fast import guards
 from torchbeast.fast.changes import change_to
+from torchbeast.fast.cores import GRUCore, LSTMCore, layers_of
 from torchbeast.fast.kernels import ConvShape, Dense
 from torchbeast.fast.losses import given_logits
 
-_DTYPES = torch.float32, torch.float64, torch.uint8, torch.bool
+_DTYPES = torch.float32, torch.float64, torch.int64, torch.uint8, torch.bool
 _ABOUT_SHAPE = {"get", "dim", "ndimension", "size", "numel", "len", "is_contiguous"}
 _KEEP_ORDER = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous"}
 _MOVE = {"permute", "movedim", "transpose", "getitem", "narrow", "select", "split", "chunk"}
 _ACTIVATIONS = {"tanh": Activation.TANH, "relu": Activation.RELU}
+_ZEROS = {"zeros", "new_zeros"}
 _CONV_EPSILON = 1e-5  # The only one of the convolution's kernel.
 
 
@@ -61,21 +65,22 @@ class Weight(NamedTuple):
 
 
 class Input(NamedTuple):
-    """The observation as floats: divided by a number, or standardised."""
+    """The observation as floats: divided by a number, standardised, or one-hot."""
 
     width: int
     divisor: float = 1.0
-    norm: RunningNorm | None = None
+    reader: RunningNorm | FlatInput | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Layer:
-    """A dense layer, or a convolution whose outputs have their channels last."""
+    """A dense layer, a core, or a convolution whose outputs have their channels last."""
 
     source: "Layer | Input"
     width: int
     dense: Dense  # Its parameters are `Weight`s.
     conv: ConvShape | None = None
+    core: GRUCore | LSTMCore | None = None
 
     def lineage(self) -> list["Layer"]:
         """From the first layer to this one."""
@@ -94,7 +99,15 @@ class Recording(NamedTuple):
     policy: Layer
     value: Layer
     gaussians: PolicyHead | None  # With none, the policy's layer gives logits.
-    make_policy: Callable[[Tensor], Any]  # From the result of that layer, [T, B, width].
+    kind: type  # Of the policy.
+
+    def make_policy(self, results: Tensor) -> Any:
+        """From those of the policy's layer, [T, B, width]."""
+        if self.gaussians is not None:
+            return self.gaussians._policy_of(results)
+        if self.kind is torch.distributions.Categorical:
+            return self.kind(logits=results, validate_args=False)
+        return self.kind(results)
 
 
 def record(agent: Agent, step: Step) -> Recording:
@@ -102,13 +115,12 @@ def record(agent: Agent, step: Step) -> Recording:
     if not guards.HAS_WIDE_VECTORS:
         raise NotRecordable("this processor has no AVX2")
     if not (isinstance(step.observation, Tensor) and step.observation.dtype in _DTYPES):
-        raise NotRecordable("its observation is not one Box of floats or bytes")
-    if optree.tree_leaves(state := agent.initial_state(step.first.shape[1])):
-        raise NotRecordable("it has a state")
-    recorder = _Recorder(agent, step)
+        raise NotRecordable("its observation is not one array of a dtype that kernels read")
+    state = agent.initial_state(step.first.shape[1])
+    recorder = _Recorder(agent, step, state)
     with recorder.watching_modules(), without_validation(), torch.enable_grad(), recorder:
-        output, _ = agent(step, state)
-    return recorder.finish(output)
+        output, state = agent(step, state)
+    return recorder.finish(output, state)
 
 
 class _Traced(NamedTuple):
@@ -121,12 +133,15 @@ class _Traced(NamedTuple):
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self, agent: Agent, step: Step) -> None:
+    def __init__(self, agent: Agent, step: Step, state: Nest) -> None:
         super().__init__()
         self._agent, self._observation, self._shape = agent, step.observation, step.first.shape
-        self._rows = step.first.numel()
+        self._first, self._rows = step.first, step.first.numel()
+        self._state = state  # The core's result takes its place.
+        self._zeros: list[Tensor] = []
         self._weights = {id(it) for it in (*agent.parameters(), *agent.buffers())}
         self._traced: dict[int, _Traced] = {}
+        self._has_met_core = False
         self._gaussians: list[tuple[Any, PolicyHead, Layer]] = []
         self._is_paused = False
         self._note(step.observation, Input(step.observation.numel() // self._rows))
@@ -136,6 +151,9 @@ class _Recorder(TorchFunctionMode):
         name = func.__name__.strip("_")
         if self._is_paused or name in _ABOUT_SHAPE:
             return run()
+        if name in _ZEROS:  # As for a core's initial state.
+            self._zeros.append(run())
+            return self._zeros[-1]
         unknown = NotRecordable(f"no kernel does its {name}")
         follow = getattr(self, f"_follow_{name}", None)
         if not (follow or name in _KEEP_ORDER or name in _MOVE or name in _ACTIVATIONS) or not args:
@@ -166,7 +184,7 @@ class _Recorder(TorchFunctionMode):
 
     @contextlib.contextmanager
     def watching_modules(self) -> Iterator[None]:
-        """Refuses a call that a user has changed, and takes two kinds of module as a whole."""
+        """Refuses a call that a user has changed, and takes some kinds of module as a whole."""
         with contextlib.ExitStack() as hooks:
             for name, module in self._agent.named_modules():
                 refusal = change_to(module, name or "the agent", self._agent)
@@ -179,7 +197,7 @@ class _Recorder(TorchFunctionMode):
                 raise NotRecordable("every module has a hook")
             yield
 
-    def finish(self, output: Output) -> Recording:
+    def finish(self, output: Output, state: Nest) -> Recording:
         if optree.tree_leaves(output.extras):
             raise NotRecordable("it has extras")
         head, policy = next(
@@ -198,33 +216,61 @@ class _Recorder(TorchFunctionMode):
             _require(isinstance(source, Input) and source == value.lineage()[0].source)
         except _Unknown:
             raise NotRecordable("its policy and value are not dense layers on one input") from None
+        self._check_state(state, next((it.core for it in policy.lineage() if it.core), None))
         assert isinstance(source, Input)
-        make = _maker_of_choices(output.policy) if head is None else head._policy_of
-        return Recording(self._observation.shape[2:], source, policy, value, head, make)
+        shape = self._observation.shape[2:]
+        return Recording(shape, source, policy, value, head, type(output.policy))
+
+    def _check_state(self, state: Nest, core: GRUCore | LSTMCore | None) -> None:
+        if core is None and not optree.tree_leaves((self._state, state)):
+            return
+        if core is None or not _are_same(state, self._state):
+            raise NotRecordable("its state is not just that of a GRUCore or an LSTMCore")
+        if not [self._weight_of(it) for parameters in layers_of(core) for it in parameters]:
+            raise NotRecordable(f"its {type(core).__name__} was changed")
 
     def _enter(self, refusal: str | None, module: nn.Module, inputs: Any) -> None:
         if refusal:
             raise NotRecordable(refusal)
-        self._is_paused = _is_taken_whole(module)
+        self._is_paused |= _is_taken_whole(module)
 
     def _leave(self, module: Any, inputs: Any, options: Any, result: Any) -> None:
+        take: Any = self._take_head if type(module) is PolicyHead else self._take_reader
+        take = self._take_core if type(module) in (GRUCore, LSTMCore) else take
         try:
-            (tensor, *others), is_head = (
-                optree.tree_leaves((inputs, options)),
-                type(module) is PolicyHead,
-            )
-            x = self._traced_of(tensor)
-            if is_head:
-                _require(not others and module._structure.is_leaf() and module.log_std is not None)
-                _require(tensor.shape[:-1] == self._shape)
-                self._gaussians.append((result, module, self._dense(x, module.weight, module.bias)))
-            else:
-                _require(tensor is self._observation and result.shape == tensor.shape)
-                _require(module.mean.dim() <= tensor.dim() - 2)
-                self._note(result, Input(x.source.width, norm=module))
+            take(module, result, *inputs, **options)
         except _Unknown:
             raise NotRecordable(f"no kernel does its {type(module).__name__}") from None
         self._is_paused = False
+
+    def _take_head(self, head: Any, result: Any, features: Tensor, mask: Nest = None) -> None:
+        _require(mask is None and head._structure.is_leaf() and head.log_std is not None)
+        _require(features.shape[:-1] == self._shape)
+        layer = self._dense(self._traced_of(features), head.weight, head.bias)
+        self._gaussians.append((result, head, layer))
+
+    def _take_reader(self, reader: Any, result: Tensor, values: Tensor) -> None:
+        _require(values is self._observation)
+        if isinstance(reader, RunningNorm):
+            _require(result.shape == values.shape and reader.mean.dim() <= values.dim() - 2)
+        self._note(result, Input(result.numel() // self._rows, reader=reader))
+
+    def _take_core(
+        self,
+        core: Any,
+        result: Any,
+        inputs: Tensor,
+        first: Tensor,
+        state: Nest,
+        initial_state: Nest = None,
+    ) -> None:
+        x = self._traced_of(inputs)
+        _require(first is self._first and _are_same(state, self._state) and not self._has_met_core)
+        _require(all(any(it is zeros for zeros in self._zeros) for it in initial_state or ()))
+        _require(inputs.shape[:-1] == self._shape and self._is_in_order(x))
+        _require(isinstance(x.source, Input) or not x.source.conv)
+        (outputs, self._state), self._has_met_core = result, True
+        self._note(outputs, Layer(x.source, core.size, Dense(), core=core))
 
     def _follow_float(self, result: Tensor, x: _Traced, *_: Any, **__: Any) -> None:
         _require(guards.is_on_cpu(result))
@@ -235,7 +281,7 @@ class _Recorder(TorchFunctionMode):
     def _follow_div(self, result: Tensor, x: _Traced, divisor: Any) -> None:
         source = x.source
         _require(isinstance(divisor, int | float) and divisor > 0 and result.is_floating_point())
-        if not isinstance(source, Input) or source.norm is not None:
+        if not isinstance(source, Input) or source.reader is not None:
             raise _Unknown
         self._note(result, source._replace(divisor=source.divisor * divisor), x.positions)
 
@@ -261,11 +307,11 @@ class _Recorder(TorchFunctionMode):
     ) -> None:
         filters, _, side, other_side = weight.shape
         pads = set(np.ravel(padding).tolist())
-        _require(isinstance(x.source, Input) and x.source.norm is None and bias is not None)
+        _require(isinstance(x.source, Input) and x.source.reader is None and bias is not None)
         _require({*np.ravel(stride), *np.ravel(dilation), groups} == {1} and side == other_side)
         _require(len(pads) == 1 and pads <= set(range(side)) and filters % _core.LANES == 0)
         _require(x.tensor.dim() == 4 and len(x.tensor) == self._rows)
-        _require(self._observation.dtype is not torch.float64)
+        _require(self._observation.dtype.itemsize <= torch.float32.itemsize)
         is_last = not self._is_in_order(x)
         _require(not is_last or self._is_in_order(x._replace(positions=x.positions.movedim(1, -1))))
         height, width = x.tensor.shape[2:]
@@ -324,7 +370,7 @@ class _Recorder(TorchFunctionMode):
     def _as_result(self, x: _Traced) -> Layer:
         """A layer of its own, with just the outputs that `x` has."""
         layer, outputs = x.source, self._outputs_of(x)
-        if not isinstance(layer, Layer) or layer.conv:
+        if not isinstance(layer, Layer) or layer.conv or layer.core:
             raise _Unknown
         if outputs.tolist() == list(range(layer.width)):
             return layer.changed()
@@ -353,9 +399,10 @@ class _Recorder(TorchFunctionMode):
         return self._order_of(x, x.source.width) is None
 
     def _open_layer(self, x: _Traced) -> Layer:
-        if not isinstance(x.source, Layer) or x.source.dense.activation is not Activation.NONE:
+        if not isinstance(layer := x.source, Layer):
             raise _Unknown
-        return x.source
+        _require(layer.dense.activation is Activation.NONE and not layer.core)
+        return layer
 
     def _weight_of(self, tensor: Tensor | None) -> Weight | None:
         if tensor is None:
@@ -384,19 +431,20 @@ def _require(holds: Any) -> None:
         raise _Unknown
 
 
-def _maker_of_choices(policy: Any) -> Callable[[Tensor], Any]:
-    if type(policy) is torch.distributions.Categorical:
-        return functools.partial(type(policy), None, validate_args=False)
-    return type(policy)
-
-
 def _positions_like(tensor: Tensor) -> Tensor:
     return torch.arange(tensor.numel(), device="cpu").view(tensor.shape)
 
 
 def _is_taken_whole(module: nn.Module) -> bool:
     is_head = type(module) is PolicyHead and not module._is_discrete
-    return is_head or (isinstance(module, RunningNorm) and guards.is_from_library(type(module)))
+    is_one_hot = type(module) is FlatInput and module.offsets is not None
+    is_norm = isinstance(module, RunningNorm) and guards.is_from_library(type(module))
+    return is_head or is_one_hot or is_norm or type(module) in (GRUCore, LSTMCore)
+
+
+def _are_same(state: Nest, other: Nest) -> bool:
+    is_alike = type(state) is type(other) is tuple and len(state) == len(other)
+    return is_alike and all(map(operator.is_, state, other))
 
 
 @contextlib.contextmanager

@@ -5,11 +5,13 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 import optree
+import torch
 
 from torchbeast import _core
 from torchbeast._core import Activation
 from torchbeast.agents.agent import Agent
 from torchbeast.agents.data import Step
+from torchbeast.agents.encoder import FlatInput
 from torchbeast.fast.changes import Watch
 from torchbeast.fast.guards import random_values
 from torchbeast.fast.kernels import sparse_conv
@@ -65,7 +67,9 @@ class Replay(Generic[T]):
         built = self._build(recording)
         # A loop may change some attribute at every update, and a check takes milliseconds.
         layers = [*recording.policy.lineage(), *recording.value.lineage()]
-        outline = [(it.width, it.conv, it.dense.epsilon, it.dense.activation) for it in layers]
+        outline = [
+            (it.width, it.conv, it.core, it.dense.epsilon, it.dense.activation) for it in layers
+        ]
         if outline != self._checked_layers:
             if not built.passes_check(self.agent, self._step):
                 raise NotRecordable("its replay does not agree with torch")
@@ -78,14 +82,20 @@ def repeated(step: Step, num_rows: int, num_columns: int) -> Step:
     return optree.tree_map(lambda x: x.expand(num_rows, num_columns, *x.shape[2:]).clone(), step)
 
 
-def random_step(random: np.random.Generator, step: Step, num_rows: int, is_sparse: bool) -> Step:
-    """Like `step` [1, 1, ...], with random observations, for a check."""
+def random_step(
+    random: np.random.Generator, step: Step, num_rows: int, input: Input, is_sparse: bool
+) -> Step:
+    """Like `step` [1, 1, ...], with random observations and starts of episodes, for a check."""
     step = repeated(step, num_rows, _RECORDED_COLUMNS + 4)
     like = step.observation
-    values = random_values(random, *like.shape, density=0.02 if is_sparse else 0.7)
-    return step._replace(
-        observation=(values if like.is_floating_point() else 9 * values.abs()).to(like)
-    )
+    if isinstance(input.reader, FlatInput):
+        places = random.integers(input.width, size=(*step.first.shape, like[0, 0].numel()))
+        values = (torch.from_numpy(places) - input.reader.offsets).view(like.shape)
+    else:
+        values = random_values(random, *like.shape, density=0.02 if is_sparse else 0.7)
+        values = values if like.is_floating_point() else 9 * values.abs()
+    first = torch.from_numpy(random.random(step.first.shape) < 0.3)
+    return step._replace(observation=values.to(like), first=first)
 
 
 def split_off_conv(layers: Sequence[Layer]) -> tuple[Layer | None, list[Layer]]:

@@ -358,7 +358,7 @@ class RunSettings(Settings):
     seed: Annotated[Natural, Field(lt=2**63)] | None = None
     """Seeds the envs and the agent. By default a random one, which is recorded."""
     deterministic: bool = False
-    """Make the weights depend only on the settings. Acting and learning then take turns."""
+    """Make the weights depend only on the settings. Training is then slower."""
     init_from: PathText | None = None
     """Start a new run from the weights of this run directory, xpid or checkpoint."""
     time_limit: Duration | None = None

@@ -3,11 +3,12 @@
 
 #include <pybind11/numpy.h>
 
+#include <array>
 #include <memory>
 #include <optional>
 #include <vector>
 
-#include "kernels/native_policy.h"
+#include "kernels/dense.h"
 #include "kernels/sparse_conv.h"
 
 namespace torchbeast {
@@ -38,23 +39,29 @@ inline Floats aligned_floats(const Shape& shape) {
   return Floats(shape, static_cast<float*>(start), owner);
 }
 
-// Of `array` [rows, ...], which is contiguous, and float32, float64, uint8 or bool.
-inline Observations observations_of(const pybind11::array& array) {
-  const bool are_bools = Array<bool>::check_(array);
-  const bool are_bytes = are_bools || Array<uint8_t>::check_(array);
-  const bool are_doubles = Array<double>::check_(array);
-  require(are_bytes || are_doubles || Floats::check_(array));
-  require(array.ndim() > 0 && array.shape(0) > 0);
-  const auto rows = static_cast<size_t>(array.shape(0));
-  return {array.data(), rows,      static_cast<size_t>(array.size()) / rows,
-          are_bytes,    are_bools, are_doubles};
+inline Element element_of(const pybind11::array& array) {
+  if (Array<bool>::check_(array)) return Element::kBool;
+  if (Array<uint8_t>::check_(array)) return Element::kByte;
+  if (Array<int64_t>::check_(array)) return Element::kInteger;
+  if (Array<double>::check_(array)) return Element::kDouble;
+  require(Floats::check_(array));
+  return Element::kFloat;
 }
 
-// Of `array`, which is contiguous, and int64 or float32.
-inline Actions actions_of(pybind11::array& array, size_t rows) {
-  require(Array<int64_t>::check_(array) || Floats::check_(array));
-  return {array.mutable_data(), static_cast<size_t>(array.nbytes()) / rows};
+// Of `array` [rows, ...], which is contiguous.
+inline Observations observations_of(const pybind11::array& array) {
+  require(array.ndim() > 0 && array.shape(0) > 0);
+  const auto rows = static_cast<size_t>(array.shape(0));
+  return {array.data(), rows, static_cast<size_t>(array.size()) / rows, element_of(array),
+          static_cast<size_t>(array.itemsize())};
 }
+
+// A network, and the shapes in which Python wants its gradients.
+struct ShapedNetwork {
+  DenseNetwork network;
+  std::vector<std::array<std::optional<Shape>, 4>> shapes;
+  size_t widest = 0;
+};
 
 template <typename Work>
 void run_kernel(size_t num_results, const Work& work) {

@@ -25,7 +25,7 @@ SparseConv make_conv(const Floats& weight, const Floats& bias, size_t padding, s
 
 Observations images_for(const SparseConv& conv, const py::array& array) {
   const Observations images = observations_of(array);
-  require(images.size == conv.options().inputs() && !images.are_doubles);
+  require(conv.takes(images));
   return images;
 }
 

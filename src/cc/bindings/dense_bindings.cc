@@ -10,7 +10,6 @@
 #include "bindings/bindings.h"
 #include "kernels/dense.h"
 #include "kernels/instruction_sets.h"
-#include "kernels/native_policy.h"
 #include "kernels/newton_schulz.h"
 #include "kernels/products.h"
 
@@ -23,13 +22,6 @@ namespace {
 using Parameters = std::array<std::optional<Floats>, 4>;
 // The source, the parameters, the layer norm's epsilon and the activation.
 using LayerArguments = std::tuple<size_t, Parameters, std::optional<float>, Activation>;
-
-// A network, and the shapes in which Python wants its gradients.
-struct ShapedNetwork {
-  DenseNetwork network;
-  std::vector<std::array<std::optional<Shape>, 4>> shapes;
-  size_t widest = 0;
-};
 
 ShapedNetwork make_network(size_t inputs, const std::vector<LayerArguments>& arguments) {
   std::vector<DenseLayer> layers;
@@ -111,37 +103,6 @@ py::tuple gradients(const ShapedNetwork& self, const Floats& input, const Floats
   return py::make_tuple(of_input, found);
 }
 
-template <typename T>
-std::vector<T> as_vector(const Array<T>& array) {
-  return {array.data(), array.data() + array.size()};
-}
-
-void load(NativePolicy& policy, const std::tuple<Array<double>, Array<double>, float>& scaling,
-          std::optional<SparseConv> conv, const ShapedNetwork& layers,
-          const std::optional<std::array<Floats, 3>>& gaussians, int64_t version) {
-  const auto& [mean, scale, limit] = scaling;
-  PolicyNetwork network{
-      {as_vector(mean), as_vector(scale), limit}, std::move(conv), layers.network, std::nullopt};
-  if (gaussians) {
-    const auto& [centre, radius, log_std] = *gaussians;
-    network.gaussians = {as_vector(centre), as_vector(radius), as_vector(log_std)};
-  }
-  const py::gil_scoped_release release;
-  policy.load(std::move(network), version);
-}
-
-void act(NativePolicy& policy, const py::array& observation, py::array action, Floats log_prob) {
-  const Observations seen = observations_of(observation);
-  require(static_cast<size_t>(log_prob.size()) == seen.rows);
-  policy.act(seen, actions_of(action, seen.rows), log_prob.mutable_data());
-}
-
-Floats outputs(NativePolicy& policy, const py::array& observation) {
-  const std::vector<float> values = policy.outputs(observations_of(observation));
-  const py::ssize_t rows = observation.shape(0);
-  return Floats(Shape{rows, static_cast<py::ssize_t>(values.size()) / rows}, values.data());
-}
-
 Floats orthogonalized(const Floats& matrix, const std::array<float, 3>& coefficients, size_t rounds,
                       float negligible) {
   require(matrix.ndim() == 2 && matrix.size() > 0);
@@ -178,17 +139,6 @@ void bind_dense(py::module_& module) {
       .def("apply", &apply, py::arg("input"), py::arg("keeps"))
       .def("gradients", &gradients, py::arg("input"), py::arg("kept"), py::arg("of_results"),
            py::arg("needs_input"));
-  // A result that was converted would be written to a copy.
-  py::class_<NativePolicy>(module, "NativePolicy")
-      .def(py::init<uint64_t>(), py::arg("seed"))
-      .def("load", &load, py::arg("scaling"), py::arg("conv"), py::arg("layers"),
-           py::arg("gaussians"), py::arg("version"))
-      .def("suspend", &NativePolicy::suspend)
-      .def("act", &act, py::arg("observation"), py::arg("action").noconvert(),
-           py::arg("log_prob").noconvert())
-      .def("outputs", &outputs, py::arg("observation"))
-      .def_property_readonly("is_current", &NativePolicy::is_current)
-      .def_property_readonly("seconds_in_act", &NativePolicy::seconds_in_act);
 }
 
 }  // namespace torchbeast

@@ -27,7 +27,7 @@ py::tuple draw(const Floats& logits, const Floats& uniform) {
   require(choices > 0 && logits.size() == uniform.size() * choices);
   Array<int64_t> choice(shape_of(uniform));
   Floats log_prob(shape_of(uniform));
-  draw_choices(logits.data(), uniform.data(), static_cast<size_t>(uniform.size()),
+  draw_choices(logits.data(), uniform.data(), 1, static_cast<size_t>(uniform.size()),
                static_cast<size_t>(choices), choice.mutable_data(), log_prob.mutable_data());
   return py::make_tuple(choice, log_prob);
 }

@@ -6,6 +6,7 @@ PYBIND11_MODULE(_core, module) {
   torchbeast::bind_dense(module);
   torchbeast::bind_losses(module);
   torchbeast::bind_recurrence(module);
+  torchbeast::bind_policy(module);
   torchbeast::bind_links(module);
   torchbeast::bind_pool(module);
 #ifdef TORCHBEAST_NATIVE_GRPC

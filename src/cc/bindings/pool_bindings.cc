@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
+#include <chrono>
 #include <cmath>
 #include <cstdint>
 #include <limits>
@@ -14,7 +16,7 @@
 
 #include "bindings/arrays.h"
 #include "bindings/bindings.h"
-#include "kernels/native_policy.h"
+#include "bindings/policy_bindings.h"
 #include "pool/actor_pool.h"
 #include "pool/rollout_store.h"
 
@@ -25,7 +27,6 @@ namespace {
 
 using Buffers = std::vector<py::buffer>;
 using Sizes = std::vector<size_t>;
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 // Keeps Python's buffers alive and in place. Only bindings own one, so that it
 // is destroyed under the GIL and never under a lock of the pool.
@@ -51,11 +52,36 @@ class Loan {
 using PolicyParts = std::tuple<std::shared_ptr<RolloutStore>, size_t, Buffers, Buffers, Buffers,
                                Buffers, Buffers, Sizes>;
 
+enum class Stop : uint8_t { kClosed, kDone, kNotFinite };
+
 // The loan is the first base, so it outlives the pool.
 class BorrowingPool : private Loan, public ActorPool {
  public:
   BorrowingPool(const std::vector<PolicyParts>& parts, bool lockstep)
       : ActorPool(borrow_policies(*this, parts), lockstep) {}
+
+  // Answers one batch for each of `noise`. With none, it goes on until the policy is suspended.
+  // The `parts` are the pool's own arrays.
+  Stop answer_with(NativePolicy& policy, BatchParts parts, const std::optional<Floats>& noise) {
+    const PolicyBatch batch = batch_of(parts);
+    const size_t batches = noise ? static_cast<size_t>(noise->shape(0)) : 0;
+    const py::gil_scoped_release release;
+    for (size_t at = 0; noise ? at < batches : policy.is_current(); ++at) {
+      const auto rows = next_batch(std::numeric_limits<double>::infinity());
+      if (!rows) return Stop::kClosed;
+      const Clock::time_point start = Clock::now();
+      const int64_t version = policy.act(
+          batch, *rows, noise ? std::optional(noise_of(*noise, at, *rows)) : std::nullopt);
+      const std::chrono::duration<double> spent = Clock::now() - start;
+      seconds_in_policy_ = seconds_in_policy_ + spent.count();
+      const auto is_finite = [](float x) { return std::isfinite(x); };
+      if (!std::all_of(batch.log_prob, batch.log_prob + *rows, is_finite)) return Stop::kNotFinite;
+      answer({version});
+    }
+    return Stop::kDone;
+  }
+
+  double seconds_in_policy() const { return seconds_in_policy_; }
 
  private:
   static Policies borrow_policies(Loan& loan, const std::vector<PolicyParts>& parts) {
@@ -70,30 +96,9 @@ class BorrowingPool : private Loan, public ActorPool {
     }
     return policies;
   }
+
+  std::atomic<double> seconds_in_policy_ = 0;
 };
-
-enum class Stop : uint8_t { kClosed, kSuspended, kNotFinite };
-
-// Answers batches until one of those. The arrays are the pool's own.
-Stop answer_with(BorrowingPool& pool, NativePolicy& policy, const py::array& observation,
-                 py::array action, Floats log_prob) {
-  const Observations seen = observations_of(observation);
-  require(static_cast<size_t>(log_prob.size()) == seen.rows);
-  const Actions actions = actions_of(action, seen.rows);
-  float* log_probs = log_prob.mutable_data();
-  const py::gil_scoped_release release;
-  while (policy.is_current()) {
-    const auto rows = pool.next_batch(std::numeric_limits<double>::infinity());
-    if (!rows) return Stop::kClosed;
-    require(*rows <= seen.rows);
-    const int64_t version = policy.act(seen.part(0, *rows), actions, log_probs);
-    if (!std::all_of(log_probs, log_probs + *rows, [](float x) { return std::isfinite(x); })) {
-      return Stop::kNotFinite;
-    }
-    pool.answer({version});
-  }
-  return Stop::kSuspended;
-}
 
 std::vector<double> episode_returns(const RolloutSummary& summary) {
   std::vector<double> returns;
@@ -224,7 +229,7 @@ void add_group(BorrowingPool& pool, int64_t id, std::shared_ptr<Link> link,
 void bind_pool(py::module_& module) {
   py::enum_<Stop>(module, "Stop")
       .value("CLOSED", Stop::kClosed)
-      .value("SUSPENDED", Stop::kSuspended)
+      .value("DONE", Stop::kDone)
       .value("NOT_FINITE", Stop::kNotFinite);
   bind_notice(module);
   bind_summary(module);
@@ -248,8 +253,9 @@ void bind_pool(py::module_& module) {
       .def("notice_descriptor", [](BorrowingPool& pool) { return pool.notices().descriptor(); })
       .def("take_notices", [](BorrowingPool& pool) { return pool.notices().take(); })
       .def("next_batch", &ActorPool::next_batch, py::arg("timeout"), WithoutGil())
-      .def("answer_with", &answer_with, py::arg("policy"), py::arg("observation").noconvert(),
-           py::arg("action").noconvert(), py::arg("log_prob").noconvert())
+      .def("answer_with", &BorrowingPool::answer_with, py::arg("policy"), py::arg("batch"),
+           py::arg("noise"))
+      .def("seconds_in_policy", &BorrowingPool::seconds_in_policy)
       .def("answer", &ActorPool::answer, py::arg("policy_versions"), WithoutGil())
       .def("close", &ActorPool::close);
 }

@@ -14,8 +14,6 @@ namespace py = pybind11;
 namespace torchbeast {
 namespace {
 
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
-
 std::optional<py::bytes> read(ServerCall& call) {
   std::optional<std::string> message;
   {

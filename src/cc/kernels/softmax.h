@@ -40,6 +40,16 @@ class Softmax {
     return choice;
   }
 
+  // As torch draws: each choice waits its `exponential` over its weight, and the first one wins.
+  size_t race(const float* exponential) const {
+    size_t best = 0;
+    for (size_t choice = 1; choice < weights_.size(); ++choice) {
+      if (weights_[choice] / exponential[choice] > weights_[best] / exponential[best])
+        best = choice;
+    }
+    return best;
+  }
+
  private:
   std::vector<float> shifted_;
   std::vector<float> weights_;
@@ -47,14 +57,15 @@ class Softmax {
   float log_total_ = 0;
 };
 
-// Draws one of `choices` for each of `rows`, by inverting the cumulative
-// distribution of `logits` [rows, choices] at `uniform` [rows], which is in [0, 1).
-inline void draw_choices(const float* logits, const float* uniform, size_t rows, size_t choices,
-                         int64_t* choice, float* log_prob) {
+// Draws one of `choices` for each of `rows`, from `logits` [rows, choices] and `noise` [rows,
+// width]. With a `width` of 1 that is uniform in [0, 1), and otherwise exponential for each choice.
+inline void draw_choices(const float* logits, const float* noise, size_t width, size_t rows,
+                         size_t choices, int64_t* choice, float* log_prob) {
   Softmax policy(choices);
   for (size_t row = 0; row < rows; ++row) {
     policy.read(logits + (row * choices));
-    const size_t drawn = policy.invert(uniform[row]);
+    const size_t drawn =
+        width == 1 ? policy.invert(noise[row]) : policy.race(noise + (row * width));
     choice[row] = static_cast<int64_t>(drawn);
     log_prob[row] = policy.log_prob(drawn);
   }

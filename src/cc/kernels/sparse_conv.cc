@@ -76,10 +76,10 @@ struct SparseConv::Pass {
   }
 
   void read(const Observations& image) {
-    if (image.are_bytes) {
-      find_inputs(static_cast<const uint8_t*>(image.data), image.are_bools);
-    } else {
+    if (image.element == Element::kFloat) {
       find_inputs(static_cast<const float*>(image.data));
+    } else {
+      find_inputs(static_cast<const uint8_t*>(image.data), image.element == Element::kBool);
     }
   }
 

@@ -12,20 +12,20 @@
 
 namespace torchbeast {
 
-// [rows, size], of floats, doubles or unsigned bytes. A convolution takes no doubles.
+// A bool's every byte but 0 is 1.
+enum class Element : uint8_t { kFloat, kDouble, kInteger, kByte, kBool };
+
+// [rows, size]
 struct Observations {
   const void* data = nullptr;
   size_t rows = 0;
   size_t size = 0;
-  bool are_bytes = false;
-  bool are_bools = false;  // Then any byte but 0 is 1.
-  bool are_doubles = false;
+  Element element = Element::kFloat;
+  size_t element_bytes = sizeof(float);
 
   Observations part(size_t top, size_t count) const {
-    const size_t float_bytes = are_doubles ? sizeof(double) : sizeof(float);
-    const size_t row_bytes = size * (are_bytes ? 1 : float_bytes);
-    const char* start = static_cast<const char*>(data) + (top * row_bytes);
-    return {start, count, size, are_bytes, are_bools, are_doubles};
+    const char* start = static_cast<const char*>(data) + (top * size * element_bytes);
+    return {start, count, size, element, element_bytes};
   }
 };
 
@@ -54,6 +54,9 @@ class SparseConv {
   SparseConv(const ConvOptions& options, const float* weight, const float* bias);
 
   const ConvOptions& options() const { return options_; }
+  bool takes(const Observations& images) const {
+    return images.size == options_.inputs() && images.element_bytes <= sizeof(float);
+  }
 
   // `maps` is [rows, map_height, map_width, filters].
   void apply(const Observations& images, float* maps) const;
