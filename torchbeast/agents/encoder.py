@@ -16,6 +16,7 @@ from torchbeast.errors import UsageError
 
 # A CPU convolves this many at a time, so that their maps stay in its cache: 37 Atari stacks.
 _VALUES_IN_CACHE = 2**20
+NATURE_CONVS = (32, 8, 4), (64, 4, 2), (64, 3, 1)  # Of Mnih et al. 2015.
 
 
 def as_float(observation: Tensor, divisor: float) -> Tensor:
@@ -133,6 +134,18 @@ def leaf_encoder(leaf: Leaf) -> "_ImageEncoder | FlatInput":
     return _ImageEncoder(leaf.space) if image_side(leaf.space) >= SMALLEST_SIDE else FlatInput(leaf)
 
 
+def convolutions(
+    images: ImageInput, shapes: Sequence[tuple[int, int, int]]
+) -> tuple[nn.Sequential, int]:
+    """A Conv2d and a ReLU for each (filters, side, stride), and the size of their last maps."""
+    layers, channels, height, width = nn.Sequential(), images.channels, images.height, images.width
+    for filters, side, stride in shapes:
+        layers.extend([nn.Conv2d(channels, filters, side, stride), nn.ReLU(inplace=True)])
+        channels = filters
+        height, width = ((extent - side) // stride + 1 for extent in (height, width))
+    return layers, channels * height * width
+
+
 class _ImageEncoder(nn.Module):
     """The layers of the `nature` network, or of `conv` for a small image."""
 
@@ -141,16 +154,9 @@ class _ImageEncoder(nn.Module):
         self._images = images = ImageInput(space)
         is_large = images.side >= SMALLEST_NATURE_SIDE
         self.size = 512 if is_large else 128
-        self.convs = nn.Sequential()
-        channels, height, width = images.channels, images.height, images.width
-        for filters, side, stride in (
-            [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if is_large else [(16, 3, 1)]
-        ):
-            self.convs.extend([nn.Conv2d(channels, filters, side, stride), nn.ReLU(inplace=True)])
-            channels = filters
-            height, width = ((extent - side) // stride + 1 for extent in (height, width))
+        self.convs, num_features = convolutions(images, NATURE_CONVS if is_large else [(16, 3, 1)])
         self.convs.append(nn.Flatten())
-        self.fc = nn.Linear(channels * height * width, self.size)
+        self.fc = nn.Linear(num_features, self.size)
 
     def forward(self, images: Tensor) -> Tensor:
         """Maps [T, B, ...] to [T, B, size]."""

@@ -12,10 +12,12 @@ from torch.nn import functional
 
 from torchbeast.agents.data import Step
 from torchbeast.agents.encoder import (
+    NATURE_CONVS,
     Encoder,
     FlatInput,
     ImageInput,
     check_hidden_sizes,
+    convolutions,
     leaf_encoder,
 )
 from torchbeast.agents.normalization import standardized_leaves
@@ -156,11 +158,9 @@ class NatureCnn(Network):
 
     def __init__(self, agent: Any, space: Space[Any]) -> None:
         agent.images = images = ImageInput(space)
-        agent.conv1 = nn.Conv2d(images.channels, 32, 8, stride=4)
-        agent.conv2 = nn.Conv2d(32, 64, 4, stride=2)
-        agent.conv3 = nn.Conv2d(64, 64, 3)
-        height, width = ((side - 28) // 8 for side in (images.height, images.width))
-        agent.fc = nn.Linear(64 * height * width, 512)
+        convs, num_maps = convolutions(images, NATURE_CONVS)
+        agent.conv1, agent.conv2, agent.conv3 = list(convs)[::2]
+        agent.fc = nn.Linear(num_maps, 512)
         leaves, self._action_structure = flatten_actions(agent.action_space)
         agent.last_action = nn.ModuleList(FlatInput(leaf, counts_from_zero=True) for leaf in leaves)
         num_features = 512 + 1 + sum(part.size for part in agent.last_action)
@@ -187,13 +187,8 @@ class NormedCnn(Network):
         agent.images = images = ImageInput(space)
         if agent.config.normalize_observations:
             images.divisor = 1
-        height, width = ((side - 28) // 8 for side in (images.height, images.width))
-        agent.convs = nn.Sequential(
-            *(nn.Conv2d(images.channels, 32, 8, stride=4), nn.ReLU(inplace=True)),
-            *(nn.Conv2d(32, 64, 4, stride=2), nn.ReLU(inplace=True)),
-            *(nn.Conv2d(64, 64, 3), nn.ReLU(inplace=True)),
-        )
-        agent.layers = _relu_layers([64 * height * width, 512], layer_norm=True)
+        agent.convs, num_maps = convolutions(images, NATURE_CONVS)
+        agent.layers = _relu_layers([num_maps, 512], layer_norm=True)
         for layer in (*agent.convs[::2], agent.layers[0]):
             nn.init.kaiming_normal_(layer.weight)
             nn.init.zeros_(layer.bias)
