@@ -50,24 +50,31 @@ def report_own(
     name: str, seconds: float, repeats: int, peers: Sequence[Installed]
 ) -> Iterator[str]:
     """A user's network, as it is written and with `static = True`, beside the stock one."""
-    stock, kind = OWN_WORKLOADS[name]
-    settings = WORKLOADS[stock].settings
-    ours = {"stock": settings} | {
-        title: settings | {"agent": f"benchmarks.own_networks:{prefix}{kind}", "agent_kwargs": {}}
-        for title, prefix in (("as written", ""), ("static", "Static"))
-    }
+    own = OWN_WORKLOADS[name]
+    settings = WORKLOADS[own.workload].settings
+    if own.options:
+        options = own.options | {"separate_value": False}
+        settings, peers = settings | {"network": "normed", "agent_kwargs": options}, []
+    ours = {"stock": settings}
+    for title, prefix in (("as written", ""), ("static", "Static")):
+        agent = {
+            "agent": f"benchmarks.own_networks:{prefix}{own.kind}",
+            "agent_kwargs": own.options,
+        }
+        ours[title] = settings | agent
     sides: dict[str, list[Rate]] = {side: [] for side in (*ours, *(it.peer.name for it in peers))}
     for _ in range(repeats):
-        for title, own in ours.items():
-            sides[title].append(measure_rate(own, seconds))
+        for title, of_side in ours.items():
+            sides[title].append(measure_rate(of_side, seconds))
         for each in peers:
-            sides[each.peer.name].append(each.measure_rate(stock, seconds))
+            sides[each.peer.name].append(each.measure_rate(own.workload, seconds))
         check_same_network(sides)
 
     yield f"the stock network makes {describe(sides['stock'])}"
     for title in list(ours)[1:]:
         shares = ratios(_speeds(sides[title]), _speeds(sides["stock"]))
         yield f"  {title}: {spread(shares, '.0%', ' of that')}, {describe(sides[title])}"
+        yield f"    on all cores: {describe_cpu(sides[title])}"
         if peers:
             theirs = {side: rates for side, rates in sides.items() if side not in ours}
             yield "  " + list(compare_speeds({OURS: sides[title]} | theirs))[-1]

@@ -1,4 +1,4 @@
-"""The networks of `vector` and `minatar` as a user would write them, in plain torch."""
+"""Stock networks as a user would write them, in plain torch."""
 
 from typing import Any
 
@@ -29,6 +29,23 @@ class Vector(_TwoHeads):
         return self.answer(self.torso(step.observation)), state
 
 
+class Relu(Vector):
+    def __init__(
+        self,
+        observation_space: Any,
+        action_space: Any,
+        config: Any,
+        hidden_sizes: list[int],
+        layer_norm: bool,
+    ) -> None:
+        super().__init__(observation_space, action_space, config)
+        self.torso = nn.Sequential()
+        for linear in map(nn.Linear, [observation_space.shape[0], *hidden_sizes], hidden_sizes):
+            norm = nn.LayerNorm(linear.out_features, elementwise_affine=False)
+            self.torso.extend([linear, *[norm] * layer_norm, nn.ReLU()])
+        self.add_heads(hidden_sizes[-1])
+
+
 class Minatar(_TwoHeads):
     def __init__(self, observation_space: Any, action_space: Any, config: Any) -> None:
         super().__init__(observation_space, action_space, config)
@@ -44,6 +61,10 @@ class Minatar(_TwoHeads):
 
 
 class StaticVector(Vector):
+    static = True
+
+
+class StaticRelu(Relu):
     static = True
 
 

@@ -1,6 +1,6 @@
 """What is measured. A workload fixes the env, the network and the learner's batch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -57,8 +57,23 @@ WORKLOADS = {
     ),
 }
 
-# Each is a workload above, with the class of own_networks.py that has the same layers.
-OWN_WORKLOADS = {"own-vector": ("vector", "Vector"), "own-minatar": ("minatar", "Minatar")}
+
+@dataclass(frozen=True)
+class OwnWorkload:
+    """A workload above, with the class of own_networks.py that has the same layers."""
+
+    workload: str
+    kind: str
+    # With any, both sides have other layers than the workload's, which no peer is set up for.
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+OWN_WORKLOADS = {
+    "own-vector": OwnWorkload("vector", "Vector"),
+    "own-minatar": OwnWorkload("minatar", "Minatar"),
+    "own-relu": OwnWorkload("vector", "Relu", {"hidden_sizes": [100, 100], "layer_norm": False}),
+    "own-normed": OwnWorkload("vector", "Relu", {"hidden_sizes": [256, 256], "layer_norm": True}),
+}
 
 # `solve` ends when the last so many episodes average this.
 SOLVE_ENV, SOLVED_EPISODES, SOLVED_RETURN = "CartPole-v1", 100, 475

@@ -214,8 +214,9 @@ def test_a_workload_is_reported_against_its_ceiling():
 
 
 @pytest.mark.slow
-def test_a_users_network_is_reported_against_the_stock_one():
-    flags = ["own-vector", "--seconds", 0.1, "--repeats", 1]
+@pytest.mark.parametrize("name", ["own-vector", "own-normed"])
+def test_a_users_network_is_reported_against_the_stock_one(name):
+    flags = [name, "--seconds", 0.1, "--repeats", 1]
     result = run("python", "-m", "benchmarks", *flags, cwd=TESTS.parent)
     assert re.findall(r"  ([\w ]+): \d+% of that", result.stdout) == ["as written", "static"]
 

@@ -90,7 +90,7 @@ def random_step(
     like = step.observation
     if isinstance(input.reader, FlatInput):
         places = random.integers(input.width, size=(*step.first.shape, like[0, 0].numel()))
-        values = (torch.from_numpy(places) - input.reader.offsets).view(like.shape)
+        values = torch.from_numpy(places - np.asarray(input.reader.offsets)).view(like.shape)
     else:
         values = random_values(random, *like.shape, density=0.02 if is_sparse else 0.7)
         values = values if like.is_floating_point() else 9 * values.abs()
