@@ -215,7 +215,10 @@ class Normalizers(nn.Module):
         # One env may have several columns here, and they are in order.
         envs, players = rollout.env_id.tolist(), rollout.steps.player
         seats = zip(envs, [0] * len(envs) if players is None else players[0].tolist(), strict=True)
-        for column, seat in enumerate(seats):
-            returns[:, column] += weights[:, column] * self._running_returns.get(seat, 0.0)
-            self._running_returns[seat] = returns[-1, column]
-        return torch.from_numpy(returns)
+        carried = []
+        for seat, own, weight in zip(
+            seats, returns[-1].tolist(), weights[-1].tolist(), strict=True
+        ):
+            carried.append(self._running_returns.get(seat, 0.0))
+            self._running_returns[seat] = own + weight * carried[-1]
+        return torch.from_numpy(returns + weights * carried)
