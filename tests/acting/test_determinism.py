@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import envs
 from support.checks import assert_exact, take
-from support.commands import env_server
+from support.commands import env_server, run
 from support.networks import Stacked
 from support.ranks import on_ranks
 from support.syncing import weights_of
@@ -66,7 +66,7 @@ def test_a_native_vector_env_gives_the_same_weights_from_a_remote_server(small):
 
 @pytest.mark.parametrize(
     ("settings", "lag"),
-    [({}, 1), ({"fast": "off"}, 1), ({"max_policy_lag": 99}, 0), ({"agent": Stacked}, 0)],
+    [({}, 1), ({"fast": "off"}, 1), ({"max_policy_lag": 9}, 0), ({"agent": Stacked}, 0)],
 )
 def test_no_transition_is_lost_and_the_lag_is_fixed(make_learner, settings, lag):
     sizes = {"num_actors": 6, "num_servers": 2, "unroll_length": 4}
@@ -103,6 +103,23 @@ def test_a_loop_that_draws_and_sets_options_repeats(small):
     expected = list(rewards_and_actions(0))
     assert expected[-1][0].max() > 10
     assert_equal(expected, *(list(rewards_and_actions(0.002, fast=it)) for it in ("auto", "off")))
+
+
+@pytest.mark.slow
+def test_a_program_ends_and_saves_while_acting_ahead_waits_for_an_env(tmp_path):
+    script = f"""import time, gymnasium, torchbeast
+class Hanging(gymnasium.Wrapper):
+    steps = 0
+    def step(self, action):
+        self.steps += 1
+        time.sleep(600 * (self.steps > 10))
+        return super().step(action)
+sizes = dict(num_actors=2, batch_size=2, unroll_length=8, num_servers=1, deterministic=True)
+config = torchbeast.Config(savedir={str(tmp_path)!r}, xpid="run", disable_cuda=True, **sizes)
+learner = torchbeast.Learner(lambda: Hanging(gymnasium.make("CartPole-v1")), config=config)
+learner.update(next(learner.rollouts()))"""
+    assert run("python", "-c", script).returncode == 0
+    assert (tmp_path / "run" / "model.tar").exists()
 
 
 def twice_on_each_rank(rendezvous, settings):

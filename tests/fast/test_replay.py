@@ -288,6 +288,17 @@ class WarmStart(torchbeast.ActorCritic):
         return (torch.ones(batch_size, 1, self.core.size),)
 
 
+class HalfState(torchbeast.ActorCritic):
+    static = True
+
+    def initial_state(self, batch_size):
+        return (torch.zeros(batch_size, 1, self.core.size, dtype=torch.float16),)
+
+    def forward(self, step, state):
+        hidden, state = self.core(self.encoder(step.observation), step.first, state)
+        return torchbeast.Output(self.policy(hidden), self.baseline(hidden)[..., 0]), state
+
+
 class NeverReset(torchbeast.ActorCritic):
     static = True
 
@@ -311,6 +322,7 @@ class Forgetful(torchbeast.ActorCritic):
         (env_of(), {"agent": WithOwnLayer}, "encoder.layers.2 is a Gated"),
         (env_of(), {"core": "transformer"}, "no kernel does its long"),
         (env_of(), {"agent": WarmStart, "core": "gru"}, "no kernel does its ones"),
+        (env_of(), {"agent": HalfState, "core": "gru"}, "no kernel does its GRUCore"),
         (env_of(), {"agent": NeverReset, "core": "gru"}, "no kernel does its GRUCore"),
         (env_of(), {"agent": Forgetful, "core": "gru"}, "its state is not just that of"),
         (env_of(), {"precision": "bfloat16"}, "--precision"),

@@ -39,6 +39,7 @@ class Actor:
 
     # If every batch waits for all groups, the rollouts that acting may make before it stops.
     _lockstep_depth: ClassVar[int]
+    _thread: threading.Thread | None = None
 
     def __init__(
         self,
@@ -134,7 +135,9 @@ class Actor:
         self._pool.close()
         self._fleet.detach()
         # The pool holds the storage and the links, which a closed Learner should not keep.
-        if self._end():
+        if self._thread:
+            self._thread.join(_STOP_SECONDS)
+        if not (self._thread and self._thread.is_alive()):
             del self._pool
             for policy in self.policies:
                 policy.close()
@@ -158,9 +161,10 @@ class Actor:
         """Returns the result of a `look`, soon, whether or not there is a rollout."""
         raise NotImplementedError
 
-    def _end(self) -> bool:
-        """Returns whether nothing uses the closed pool any more."""
-        return True
+    def _start_thread(self, run: Callable[[], None]) -> None:
+        """`close` must end it. Python would wait for any but a daemon before it calls that."""
+        self._thread = threading.Thread(target=run, name="torchbeast acting", daemon=True)
+        self._thread.start()
 
     def _initial_state(self, num_envs: int) -> bytes:
         """The fleet's thread calls this."""
@@ -201,22 +205,15 @@ class ThreadedActor(Actor):
     """Acts on a thread of its own while the learner updates."""
 
     _lockstep_depth = 0
-    _thread: threading.Thread | None = None
     _error: BaseException | None = None
 
     def _begin(self) -> None:
-        self._thread = threading.Thread(target=self._run, name="torchbeast acting", daemon=True)
-        self._thread.start()
+        self._start_thread(self._run)
 
     def _work_towards(self, look: Look) -> list[int] | None:
         if self._error:
             raise self._error
         return look(POLL_SECONDS)
-
-    def _end(self) -> bool:
-        if self._thread:
-            self._thread.join(_STOP_SECONDS)
-        return not (self._thread and self._thread.is_alive())
 
     def _run(self) -> None:
         # A new thread would otherwise let MKL use every core, until torch next sets its count.

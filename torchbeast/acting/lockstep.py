@@ -1,8 +1,7 @@
 """Actors whose results depend on no speed: every batch has all envs, and comes at a fixed point."""
 
-import concurrent.futures
+import queue
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from torchbeast.acting.actor import POLL_SECONDS, Actor, Look
 from torchbeast.acting.devices import Devices
@@ -51,8 +50,10 @@ class AheadActor(TurnTakingActor):
     ) -> None:
         super().__init__(specs, fleet, share, unroll_length, devices)
         self._num_batches = share.batch_size * unroll_length // len(share.env_ids)
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, "torchbeast acting")
-        self._ahead: concurrent.futures.Future[Any] | None = None
+        # The thread has one job at a time. None ends it, and is the outcome of a good job.
+        self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._outcomes: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+        self._is_ahead = False
         self._versions: Sequence[int] = ()
         self._env_options: bytes | None = None
 
@@ -65,32 +66,48 @@ class AheadActor(TurnTakingActor):
     def wait(
         self, min_versions: Sequence[int], should_stop: Callable[[], bool]
     ) -> list[int] | None:
-        if self._ahead and not self._repeat(self._has_caught_up, should_stop):
+        if self._is_ahead and not self._repeat(self._has_caught_up, should_stop):
             return None
         if self._env_options is not None:
             super().set_env_options(self._env_options)
         super().publish(self._versions)
         waiting = super().wait(min_versions, should_stop)
         # --max_policy_lag might drop those steps.
-        if waiting and not any(min_versions):
+        if waiting and min_versions[0] < 0:
             self._act_ahead(should_stop)
         return waiting
 
+    def close(self) -> None:
+        self._jobs.put(None)
+        super().close()
+
+    def _begin(self) -> None:
+        self._start_thread(self._run_jobs)
+
     def _act_ahead(self, should_stop: Callable[[], bool]) -> None:
         if job := self.policies[0].inference.detach(self._pool, self._num_batches):
-            self._ahead = self._thread.submit(job)
+            self._is_ahead = True
+            self._jobs.put(job)
         else:
             all(self._repeat(self._take_turn, should_stop) for _ in range(self._num_batches))
 
-    def _has_caught_up(self) -> bool:
-        assert self._ahead
-        if not (self._ahead.done() or concurrent.futures.wait([self._ahead], POLL_SECONDS).done):
-            return False
-        with as_acting():
-            self._ahead.result()
-        self._ahead = None
-        return True
+    def _run_jobs(self) -> None:
+        for job in iter(self._jobs.get, None):
+            try:
+                with as_acting():
+                    job()
+            except Exception as error:
+                self._outcomes.put(error)
+            else:
+                self._outcomes.put(None)
 
-    def _end(self) -> bool:
-        self._thread.shutdown()  # Closing the pool has woken it.
+    def _has_caught_up(self) -> bool:
+        try:
+            error = self._outcomes.get(timeout=POLL_SECONDS)
+        except queue.Empty:
+            return False
+        if error:
+            self._outcomes.put(error)  # The pool is in mid-batch for good.
+            raise error
+        self._is_ahead = False
         return True

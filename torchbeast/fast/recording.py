@@ -267,6 +267,7 @@ class _Recorder(TorchFunctionMode):
         x = self._traced_of(inputs)
         _require(first is self._first and _are_same(state, self._state) and not self._has_met_core)
         _require(all(any(it is zeros for zeros in self._zeros) for it in initial_state or ()))
+        _require(all(map(guards.is_on_cpu, state)))
         _require(inputs.shape[:-1] == self._shape and self._is_in_order(x))
         _require(isinstance(x.source, Input) or not x.source.conv)
         (outputs, self._state), self._has_met_core = result, True

@@ -83,9 +83,9 @@ class Policies:
 
     @property
     def min_versions(self) -> list[int]:
-        """The oldest whose steps --max_policy_lag lets each policy learn from."""
+        """The oldest whose steps --max_policy_lag lets each policy learn from. No limit is -1."""
         max_lag = self._settings.current.max_policy_lag
-        return [0 if max_lag is None else version - max_lag for version in self.versions]
+        return [-1 if max_lag is None else max(0, version - max_lag) for version in self.versions]
 
     @property
     def is_skipping(self) -> bool:
