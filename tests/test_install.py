@@ -5,6 +5,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,11 @@ def test_the_lowest_versions_are_the_lower_bounds_of_build_package_and_extras():
     }
     lowest = TRY_INSTALLS["lowest_versions"](pyproject)
     assert lowest == ["cmake==3.24", "numpy==1.26", "ale-py==0.12.1"]
+
+
+def test_every_extra_is_tried():
+    project = tomllib.loads((TESTS.parent / "pyproject.toml").read_text())["project"]
+    assert TRY_INSTALLS["USES"].keys() == project["optional-dependencies"].keys()
 
 
 @pytest.mark.slow
