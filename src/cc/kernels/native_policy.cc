@@ -36,9 +36,10 @@ bool is_whole(const PolicyNetwork& network) {
   }
   size_t width = inputs_of(network);
   const auto* scaling = std::get_if<Scaling>(&reader);
-  if (scaling && (scaling->mean.size() != width || scaling->scale.size() != width)) return false;
+  if (scaling != nullptr && (scaling->mean.size() != width || scaling->scale.size() != width))
+    return false;
   const auto* conv = std::get_if<SparseConv>(&reader);
-  if (conv && conv->options().outputs() != width) return false;
+  if (conv != nullptr && conv->options().outputs() != width) return false;
   if (torso) width = outputs_of(*torso);
   for (const Recurrence& layer : core) {
     const bool is_alike = layer.cell() == core[0].cell() && layer.size() == core[0].size();
@@ -79,6 +80,18 @@ void write_scaled(const Observations& seen, const Scaling& scaling, float* resul
       const auto scaled = static_cast<float>((given - scaling.mean[at]) * scaling.scale[at]);
       *result++ = std::clamp(scaled, -scaling.limit, scaling.limit);
     }
+  }
+}
+
+void write_scaled(const Observations& seen, const Scaling& scaling, float* result) {
+  if (seen.element == Element::kFloat) {
+    write_scaled<float>(seen, scaling, result);
+  } else if (seen.element == Element::kDouble) {
+    write_scaled<double>(seen, scaling, result);
+  } else if (seen.element == Element::kInteger) {
+    write_scaled<int64_t>(seen, scaling, result);
+  } else {
+    write_scaled<uint8_t>(seen, scaling, result);
   }
 }
 
@@ -151,21 +164,12 @@ int64_t NativePolicy::act(const PolicyBatch& batch, size_t rows, std::optional<N
 void NativePolicy::read(const PolicyNetwork& network, const Block& block) {
   const Observations seen = block.batch.observations.part(block.top, block.count);
   float* input = with_room(hidden_, block.count * inputs_of(network));
-  if (const auto* conv = std::get_if<SparseConv>(&network.reader)) return conv->apply(seen, input);
-  if (const auto* one_hot = std::get_if<OneHot>(&network.reader)) {
-    return write_one_hot(seen, *one_hot, inputs_of(network), input);
-  }
-  const auto& scaling = std::get<Scaling>(network.reader);
-  switch (seen.element) {
-    case Element::kFloat:
-      return write_scaled<float>(seen, scaling, input);
-    case Element::kDouble:
-      return write_scaled<double>(seen, scaling, input);
-    case Element::kInteger:
-      return write_scaled<int64_t>(seen, scaling, input);
-    case Element::kByte:
-    case Element::kBool:
-      return write_scaled<uint8_t>(seen, scaling, input);
+  if (const auto* conv = std::get_if<SparseConv>(&network.reader)) {
+    conv->apply(seen, input);
+  } else if (const auto* one_hot = std::get_if<OneHot>(&network.reader)) {
+    write_one_hot(seen, *one_hot, inputs_of(network), input);
+  } else {
+    write_scaled(seen, std::get<Scaling>(network.reader), input);
   }
 }
 
