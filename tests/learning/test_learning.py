@@ -66,5 +66,5 @@ def test_a_task_that_needs_bootstrapping_through_a_time_limit(train):
 
 @pytest.mark.slow
 def test_a_task_with_continuous_actions(train):
-    metrics = train(Aim, entropy_cost=0, learning_rate=0.006, total_steps=50_000)
+    metrics = train(Aim, entropy_cost=0, learning_rate=0.004, total_steps=50_000)
     assert metrics["mean_return_100"] > -0.3  # A constant action gets -0.67, and the best is 0.
