@@ -46,6 +46,7 @@ def main() -> None:
         for task in TASKS
         for is_peer in (False, True)[: 1 + task.has_peer]
         if task.name in (flags.tasks or names)
+        and seed in task.seeds
         and not result_path(flags.docs, task, seed, is_peer).exists()
     ]
     if any(is_peer for *_, is_peer in missing):

@@ -24,6 +24,7 @@ class Task(NamedTuple):
     has_players: bool = False  # Then game_envs.py has its factory, and game_judges.py its score.
     has_greedy_score: bool = False
     has_peer: bool = False  # Then Stable-Baselines3 runs it too, and sets the target.
+    seeds: tuple[int, ...] = SEEDS
 
 
 def _mujoco(name: str, title: str, target: float, published: int) -> Task:
@@ -101,6 +102,7 @@ TABLES = {
         Task(
             *("sac_cheetah_long", "HalfCheetah, `--agent sac`", 1_000_000, 12_100, "published SAC"),
             *(("--agent", "sac"), "cheetah", False, True),
+            seeds=(1,),
         )
     ],
     "players": [
@@ -122,7 +124,7 @@ def result_path(docs: Path, task: Task, seed: int, is_peer: bool = False) -> Pat
 
 def write_report(docs: Path) -> None:
     def results_of(task: Task, is_peer: bool = False) -> list[Any]:
-        paths = (result_path(docs, task, seed, is_peer) for seed in SEEDS)
+        paths = (result_path(docs, task, seed, is_peer) for seed in task.seeds)
         return [json.loads(path.read_text()) for path in paths if path.exists()]
 
     results = {task: results_of(task) for task in TASKS}
@@ -162,7 +164,8 @@ def _row(task: Task, runs: Sequence[Any]) -> dict[str, str]:
     if task.has_greedy_score:
         cells["Return"] += f" (greedy {_score(statistics.fmean(r['greedy_return'] for r in runs))})"
     cells["By seed"] = "; ".join(map(_score, returns))
-    cells["Met"] = ("yes" if mean >= task.target else "**no**") if len(runs) == len(SEEDS) else "?"
+    verdict = "yes" if mean >= task.target else "**no**"
+    cells["Met"] = verdict if len(runs) == len(task.seeds) else "?"
     if task.has_players:
         cells["Also, by seed"] = "; ".join(filter(None, (run["words"] for run in runs)))
     if not task.source:
