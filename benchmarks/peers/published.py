@@ -100,9 +100,12 @@ def sample_factory(task: str, seed: int) -> None:
     register_env(task, make_env)
     options = {"env": task, "seed": seed, "device": "cpu", "num_workers": 2, "use_rnn": False}
     options |= _FOR_MUJOCO if task == "hopper" else _FOR_GYMNASIUM
+    # Its parser refuses this one as a flag, so its example too makes it a default.
+    schedule = options.pop("lr_schedule", "constant")
     flags = [f"--{key}={value}" for key, value in options.items()]
     flags += ["--encoder_mlp_layers", "64", "64"] * (task == "hopper")
     parser, _ = arguments.parse_sf_args(flags)
+    parser.set_defaults(lr_schedule=schedule)
     raise SystemExit(run_rl(arguments.parse_full_cfg(parser, flags)))
 
 
