@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torchbeast
 from torchbeast._core import Activation
-from torchbeast.fast import guards, recording
+from torchbeast.fast import guards, recorder
 
 pytestmark = [
     pytest.mark.plain,
@@ -365,7 +365,7 @@ def test_a_layer_may_be_named_static():
 
 
 def test_a_replay_that_disagrees_with_torch_is_not_used(make_learner, monkeypatch):
-    monkeypatch.setitem(recording._ACTIVATIONS, "tanh", Activation.RELU)
+    monkeypatch.setitem(recorder._ACTIVATIONS, "tanh", Activation.RELU)
     with make_learner(env_of(), StaticStacked) as learner:
         assert all("does not agree with torch" in path for path in path_of(learner))
 

@@ -27,7 +27,7 @@ class Batch(NamedTuple):
 
 
 class Inference:
-    """Calls the agent's `act`. The actor calls all but `serve` under the copy's lock."""
+    """Calls the agent's `act`. The actor holds the copy's lock for `follow` and `answer`."""
 
     path = "eager torch"  # How it computes, for the run's first line.
 

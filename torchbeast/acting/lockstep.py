@@ -1,4 +1,4 @@
-"""Actors whose results depend on no speed: every batch has all envs, and comes at a fixed point."""
+"""Actors whose results depend on no speed: each batch waits for all groups, at a fixed point."""
 
 import queue
 from collections.abc import Callable, Sequence
@@ -7,6 +7,7 @@ from torchbeast.acting.actor import POLL_SECONDS, Actor, Look
 from torchbeast.acting.devices import Devices
 from torchbeast.acting.inference import as_acting
 from torchbeast.acting.policy import PolicySpec
+from torchbeast.acting.source import ANY_VERSION
 from torchbeast.fleet.fleet import Fleet
 from torchbeast.settings.sizes import Share
 
@@ -73,7 +74,7 @@ class AheadActor(TurnTakingActor):
         super().publish(self._versions)
         waiting = super().wait(min_versions, should_stop)
         # --max_policy_lag might drop those steps.
-        if waiting and min_versions[0] < 0:
+        if waiting and min_versions[0] == ANY_VERSION:
             self._act_ahead(should_stop)
         return waiting
 
@@ -81,11 +82,10 @@ class AheadActor(TurnTakingActor):
         self._jobs.put(None)
         super().close()
 
-    def _begin(self) -> None:
-        self._start_thread(self._run_jobs)
-
     def _act_ahead(self, should_stop: Callable[[], bool]) -> None:
         if job := self.policies[0].inference.detach(self._pool, self._num_batches):
+            if not self._thread:
+                self._start_thread(self._run_jobs)
             self._is_ahead = True
             self._jobs.put(job)
         else:

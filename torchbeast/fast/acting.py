@@ -134,10 +134,9 @@ class _ReplayedPolicy:
         self._conv, layers = replay.split_off_conv(recording.policy.lineage())
         if self._conv and self._input.width > _MOST_IMAGE_VALUES:
             raise NotRecordable("its images are too large to gain")
-        at = next((at for at, layer in enumerate(layers) if layer.core), -1)
-        self._core: Any = layers[at].core
-        self._torso = _network_of(layers[:at]) if at > 0 else None
-        self._layers = _network_of(layers[at + 1 :])
+        torso, self._core, layers = _split_at_core(layers)
+        self._torso = _network_of(torso) if torso else None
+        self._layers = _network_of(layers)
         self._shape, self._outputs = recording.shape, recording.policy.width
         self._is_torchs = recording.kind is torch.distributions.Categorical
 
@@ -204,6 +203,14 @@ class _ReplayedPolicy:
         if not isinstance(action, Tensor) or (action.dtype, action.numel()) != wanted:
             raise NotRecordable("its policy does not give the env's actions")
         return guards.agrees(replayed, in_torch)
+
+
+def _split_at_core(layers: Sequence[Layer]) -> tuple[Sequence[Layer], Any, Sequence[Layer]]:
+    """The layers before the core, the core or None, and the other layers."""
+    for at, layer in enumerate(layers):
+        if layer.core:
+            return layers[:at], layer.core, layers[at + 1 :]
+    return (), None, layers
 
 
 def _network_of(layers: Sequence[Layer]) -> Callable[[], _core.DenseNetwork]:

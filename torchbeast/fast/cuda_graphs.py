@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchbeast.agents.data import Nest
 from torchbeast.errors import UsageError
-from torchbeast.fast.recording import without_validation
+from torchbeast.fast.recorder import without_validation
 from torchbeast.importing import without_gc
 
 # They make the optimiser's state and the libraries' workspaces, and let torch.compile settle.

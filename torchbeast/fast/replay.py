@@ -15,7 +15,8 @@ from torchbeast.agents.encoder import FlatInput
 from torchbeast.fast.changes import Watch
 from torchbeast.fast.guards import random_values
 from torchbeast.fast.kernels import sparse_conv
-from torchbeast.fast.recording import Input, Layer, NotRecordable, Recording, record
+from torchbeast.fast.recorder import record
+from torchbeast.fast.recording import Input, Layer, NotRecordable, Recording
 
 # Up to here a layer's weights stay in a core's second cache.
 MOST_WEIGHTS = 2**18

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from torchbeast.acting.source import ANY_VERSION
 from torchbeast.agents.data import Rollout
 from torchbeast.collective.group import Group
 from torchbeast.collective.reducers import Reducer
@@ -83,9 +84,11 @@ class Policies:
 
     @property
     def min_versions(self) -> list[int]:
-        """The oldest whose steps --max_policy_lag lets each policy learn from. No limit is -1."""
+        """The oldest whose steps --max_policy_lag lets each policy learn from."""
         max_lag = self._settings.current.max_policy_lag
-        return [-1 if max_lag is None else max(0, version - max_lag) for version in self.versions]
+        if max_lag is None:
+            return [ANY_VERSION] * len(self.versions)
+        return [max(0, version - max_lag) for version in self.versions]
 
     @property
     def is_skipping(self) -> bool:
