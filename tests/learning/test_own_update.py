@@ -173,14 +173,16 @@ def test_an_update_may_extend_the_stock_one(make_learner):
     assert learner.metrics["updates"] == 7
 
 
-def test_a_layer_may_be_named_update(small):
+@pytest.mark.parametrize("name", ["update", "greedy", "standardized"])
+def test_a_layer_may_have_a_name_that_agent_uses(small, name):
     class Gated(torchbeast.ActorCritic):
         def __init__(self, *arguments):
             super().__init__(*arguments)
-            self.update = nn.Linear(4, 4)
+            setattr(self, name, nn.Linear(4, 4))
 
         def forward(self, step, state):
-            return super().forward(step._replace(observation=self.update(step.observation)), state)
+            gated = getattr(self, name)(step.observation)
+            return super().forward(step._replace(observation=gated), state)
 
     assert torchbeast.train(envs.Counter, Gated, total_steps=20, **small).metrics["pg_loss"]
 

@@ -7,7 +7,7 @@ from torchbeast.acting.actor import POLL_SECONDS, Actor, Look
 from torchbeast.acting.devices import Devices
 from torchbeast.acting.inference import as_acting
 from torchbeast.acting.policy import PolicySpec
-from torchbeast.acting.source import ANY_VERSION
+from torchbeast.agents.data import ANY_VERSION
 from torchbeast.fleet.fleet import Fleet
 from torchbeast.settings.sizes import Share
 

@@ -8,9 +8,6 @@ from torchbeast.agents.agent import Agent
 from torchbeast.agents.data import Rollout, Summary
 from torchbeast.learning.compute import Times
 
-# As a `min_version`, it says that there is no limit on the policy lag.
-ANY_VERSION = -1
-
 
 class RolloutSource(Protocol):
     """Copies of the agents that act on envs. Lists have an entry for each policy."""

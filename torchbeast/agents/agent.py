@@ -63,7 +63,7 @@ class Agent(nn.Module):
     method that they call, must make the promise again.
     """
 
-    greedy = False
+    greedy: Any = _UnlessLayer(False)
     static: Any = _UnlessLayer(False)
     _is_given_standardized = False
 
@@ -133,6 +133,7 @@ class Agent(nn.Module):
         reward = clip_and_scale(rollout.steps.reward[1:], self.config)
         return reward if self.normalizers is None else self.normalizers.reward(reward)
 
+    @_UnlessLayer
     def standardized(self, step: Step) -> Step:
         """A rollout's `step` as `forward` and `act` get it, for layers that run outside those."""
         if self._is_given_standardized or not (self.normalizers and self.normalizers.observations):

@@ -14,6 +14,8 @@ from torchbeast.learning.ppo import Anchor
 
 # A tensor, or tuples, lists and dicts of tensors to any depth. None and () have no leaves.
 Nest = Any
+# As the oldest `policy_version` that may be learned from, it sets no limit on the policy lag.
+ANY_VERSION = -1
 
 
 class Step(NamedTuple):

@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from torchbeast.acting.source import ANY_VERSION
-from torchbeast.agents.data import Rollout
+from torchbeast.agents.data import ANY_VERSION, Rollout
 from torchbeast.collective.group import Group
 from torchbeast.collective.reducers import Reducer
 from torchbeast.errors import Diverged, UsageError

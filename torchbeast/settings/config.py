@@ -152,7 +152,7 @@ class EnvSettings(Settings):
     env_kwargs: Arguments = {}
     """A JSON object of arguments for the env's constructor."""
     vector_env: Literal["auto", "off", "tensor"] = "auto"
-    """auto takes an id's native vector env. tensor steps a batch of torch envs in the learner."""
+    """auto takes an id's native vector env. tensor steps torch envs in a learner, not a server."""
 
 
 class ActingSettings(Settings):
@@ -471,6 +471,6 @@ class ServerConfig(AccessSettings, EnvSettings):
     pipes_basename: str = "unix:/tmp/polybeast"
     """Without --address, it listens on this with .0, .1 and so on."""
     num_servers: Annotated[Count, Field(le=1024)] | None = None
-    """Processes, each on one core and the next port. By default 1 with --address, or else 4."""
+    """Servers, each on the next port. By default 1 with --address, or else 4."""
     insecure: bool = False
     """Listen beyond loopback, and admit learners with neither a token nor a certificate."""
