@@ -134,9 +134,9 @@ class _ReplayedPolicy:
         self._conv, layers = replay.split_off_conv(recording.policy.lineage())
         if self._conv and self._input.width > _MOST_IMAGE_VALUES:
             raise NotRecordable("its images are too large to gain")
-        torso, self._core, layers = _split_at_core(layers)
+        torso, self._core, last = _split_at_core(layers)
         self._torso = _network_of(torso) if torso else None
-        self._layers = _network_of(layers)
+        self._layers = _network_of(last)
         self._shape, self._outputs = recording.shape, recording.policy.width
         self._is_torchs = recording.kind is torch.distributions.Categorical
 
