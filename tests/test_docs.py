@@ -121,5 +121,5 @@ def test_every_link_leads_somewhere():
 
 
 def test_the_readme_lists_every_page():
-    listed = re.findall(r"^\| \[.*\]\(docs/(.*?)\)", PAGES[0].read_text(), re.MULTILINE)
+    listed = re.findall(r"^\| \[.*\]\(docs/([\w.-]+)\)", PAGES[0].read_text(), re.MULTILINE)
     assert sorted(listed) == [page.name for page in PAGES[1:]]
