@@ -38,6 +38,34 @@ def test_a_draw_reports_a_broken_policy(logits):
     assert set(action.tolist()) <= {0, 1}
 
 
+def with_assigned_probs(logits):
+    policy = torch.distributions.Categorical(logits=logits)
+    probs = policy.probs * (torch.arange(logits.shape[-1]) == 0)
+    policy.probs = probs / probs.sum(-1, keepdim=True)
+    return policy
+
+
+def with_changed_logits(logits):
+    policy = torch.distributions.Categorical(logits=logits)
+    policy.logits[..., 1:] = -50
+    return policy
+
+
+@pytest.mark.parametrize("make", [with_assigned_probs, with_changed_logits])
+@torch.inference_mode()
+def test_a_mask_on_torchs_finished_distribution_holds_in_acting(make):
+    logits = torch.randn(1, 99, 3, generator=torch.manual_seed(0))
+    action, log_prob = _draw(make(logits), True)
+    assert not action.any()
+    torch.testing.assert_close(log_prob, make(logits).log_prob(action))
+
+
+def test_torchs_untouched_distribution_goes_to_the_kernels():
+    logits = 30 * torch.randn(9, 4, 500, generator=torch.manual_seed(0))
+    policy = torch.distributions.Categorical(logits=logits.index_fill(-1, torch.tensor(1), -1e9))
+    assert losses.logits_of(policy) is policy.logits
+
+
 def test_logits_first_read_without_gradients_still_have_them():
     policy = torchbeast.Categorical(torch.zeros(2, requires_grad=True))
     with torch.no_grad():
@@ -61,6 +89,8 @@ POLICIES = {
     "sharp": lambda logits: torchbeast.Categorical(60 * logits),
     "torch's": lambda logits: torch.distributions.Categorical(logits=logits),
     "from probs": lambda logits: torch.distributions.Categorical(logits.softmax(-1)),
+    "assigned probs": with_assigned_probs,
+    "changed logits": with_changed_logits,
     "normal": lambda logits: Normal(logits[..., 0], 0.3 * logits[..., -1]),
     "joint": two_choices,
 }

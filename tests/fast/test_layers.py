@@ -91,6 +91,61 @@ def test_tanh_agrees_with_torch():
     torch.testing.assert_close(ours.double(), x.double().tanh(), atol=3e-7, rtol=0, equal_nan=True)
 
 
+@pytest.mark.usefixtures("each_instruction_set")
+def test_tanh_keeps_its_digits_near_zero():
+    x = torch.cat([sign * torch.logspace(-30, 0, 10_000) for sign in (1, -1)])
+    ours = kernels.run_kernel(kernels.DenseKernel([kernels.Dense(activation=Activation.TANH)]), x)
+    torch.testing.assert_close(ours.double(), x.double().tanh(), atol=0, rtol=5e-5)
+
+
+def test_a_layer_whose_check_raises_is_left_to_torch():
+    grey = nn.Conv2d(3, 16, 3)
+    grey.weight = nn.Parameter(grey.weight.detach().sum(1, keepdim=True))
+    with on_kernels(nn.ModuleList([grey, torchbeast.GRUCore(6, 16).double()])) as kinds:
+        assert kinds == []
+        assert grey(torch.zeros(2, 1, 5, 5)).shape == (2, 16, 3, 3)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Sequential(nn.Tanh(), nn.Linear(200, 200)),
+        lambda: nn.Sequential(nn.Linear(200, 9), nn.ReLU(), nn.Linear(9, 200)).requires_grad_(
+            False
+        ),
+        lambda: nn.Linear(200, 200).requires_grad_(False),
+    ],
+)
+def test_a_skip_connection_may_add_in_place_where_torch_allows_it(make, monkeypatch):
+    monkeypatch.setattr(layers, "_is_onednn_faster", torch.backends.mkldnn.is_available)
+    block, x = make(), torch.randn(70, 200, requires_grad=True)
+
+    def results():
+        hidden = 2 * x
+        hidden += block(hidden)
+        return derivatives(hidden, x)
+
+    with on_kernels(block):
+        ours = results()
+    assert_near(ours, results())
+
+
+def test_a_change_to_a_chains_result_leaves_its_gradient_right():
+    network, x = small_chain(), torch.randn(9, 64, requires_grad=True)
+    with on_kernels(network):
+        ours = derivatives(network(x).add_(x), x)
+    assert_near(ours, derivatives(network(x) + x, x))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_layers_can_be_scripted(monkeypatch):
+    monkeypatch.setattr(layers, "_is_onednn_faster", torch.backends.mkldnn.is_available)
+    network = nn.Sequential(nn.Conv2d(4, 16, 3), nn.Flatten(), nn.Linear(256, 128), nn.Tanh())
+    images = images_of(9, 4, 6, 6)
+    with on_kernels(network):
+        assert_near(network(images), torch.jit.script(network)(images))
+
+
 def test_a_kernel_that_disagrees_with_torch_is_not_used(monkeypatch):
     monkeypatch.setitem(layers._ACTIVATIONS, nn.Tanh, Activation.RELU)
     with on_kernels(network := small_chain()) as kinds:

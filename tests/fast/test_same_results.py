@@ -68,6 +68,45 @@ def test_a_replay_of_gaussians_has_the_same_gradients(make_learner, loss, shape)
     torch.testing.assert_close(results("auto"), results("off"), rtol=1e-3, atol=1e-4)
 
 
+class OneDeviation(torchbeast.ActorCritic):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.policy.log_std = torch.nn.Parameter(torch.zeros(1))
+
+
+def test_gaussians_may_share_a_deviation(make_learner):
+    env = envs.in_mode("single", Echo, space=spaces.Box(-1, 5, (3,)))
+    with make_learner(env, OneDeviation, fast="off") as learner:
+        rollout = take(learner, 1)[0]
+
+    def gradient(fast):
+        with make_learner(env, OneDeviation, fast=fast, epochs=1, minibatches=1) as learner:
+            learner.update(rollout)
+        return learner.agent.policy.log_std.grad
+
+    torch.testing.assert_close(gradient("auto"), gradient("off"), rtol=1e-3, atol=1e-4)
+
+
+class Scripted(StaticStacked):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.torso[0] = torch.jit.script(self.torso[0])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("fast", ["auto", "off"])
+def test_a_scripted_layer_learns_and_acting_follows_it(make_learner, fast):
+    options = {"fast": fast, "deterministic": True, "max_policy_lag": 0, "eval_interval": 50}
+    with make_learner(envs.Counter, Scripted, learning_rate=0.03, **options) as learner:
+        start = learner.agent.torso[0].weight.detach().clone()
+        for _, rollout in zip(range(4), learner.rollouts(), strict=False):
+            policy = learner.agent(rollout.steps, ())[0].policy
+            log_prob = policy.logits[:-1].gather(-1, rollout.action[..., None])[..., 0]
+            torch.testing.assert_close(log_prob[rollout.valid], rollout.log_prob[rollout.valid])
+            learner.update(rollout)
+    assert not learner.agent.torso[0].weight.equal(start)
+
+
 class Branching(Stacked):
     def features(self, observation):
         return self.torso(observation if observation[..., 2].mean() > 3 else -observation)

@@ -45,7 +45,8 @@ class ActingCopy:
     def _renew(self) -> None:
         """Copies the learner's agent anew, with its layers and hooks."""
         try:
-            agent = copy.deepcopy(self._source)
+            with torch.no_grad():  # Otherwise the copy of a script's weight would be no leaf.
+                agent = copy.deepcopy(self._source)
         except (TypeError, RuntimeError) as error:
             raise UsageError(
                 f"Acting needs a copy of the agent, which cannot be made ({error}). Keep that "
@@ -117,7 +118,7 @@ class ActingCopy:
     def _describe_layers(self) -> list[Any]:
         return [
             (
-                type(module).forward,
+                getattr(type(module), "forward", None),  # The class of a script has none.
                 len(module._buffers),
                 *map(id, module._modules.values()),
                 *map(id, module._parameters.values()),

@@ -38,7 +38,7 @@ class Watch:
             tables += vars(it), it._modules, it._parameters, it._buffers
             tables += it._forward_hooks, it._forward_pre_hooks
             tables += it._backward_hooks, it._backward_pre_hooks
-        methods = [type(module).forward for module in self._modules]
+        methods = [getattr(type(module), "forward", None) for module in self._modules]
         return [*methods, *itertools.chain.from_iterable([it.values() for it in tables if it])]
 
 

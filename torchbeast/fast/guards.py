@@ -66,7 +66,7 @@ def must_be_called(layer: nn.Module) -> bool:
 
 def is_replaced(owner: object, name: str) -> bool:
     """Whether a user has assigned to a method of one of our classes, or of torch's."""
-    return name in vars(owner) or not is_from_library(getattr(type(owner), name))
+    return name in vars(owner) or not is_from_library(getattr(type(owner), name, None))
 
 
 def is_from_library(code: Any) -> bool:

@@ -40,7 +40,8 @@ class Kernel(Protocol):
 def run_kernel(kernel: Kernel, *tensors: Tensor) -> Tensor:
     """Its result, which autograd follows back to `tensors`."""
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        return _KernelCall.apply(kernel, *tensors)
+        # torch does not always keep a layer's input, so an agent may go on to change it in place.
+        return _KernelCall.apply(kernel, tensors[0].clone(), *tensors[1:])
     return torch.from_numpy(kernel.forward(False, *tensors))
 
 
@@ -172,7 +173,8 @@ def _backward(loss: float, weights: Sequence[Tensor], gradients: Sequence[Floats
         or it._backward_hooks
         or it._post_accumulate_grad_hooks
         or not it.is_contiguous()
-        for it in weights
+        or (it.shape, it.dtype) != (gradient.shape, torch.float32)
+        for it, gradient in zip(weights, gradients, strict=True)
     ):
         _KnownGradients.apply(loss, gradients, *weights).backward()
         return

@@ -46,15 +46,29 @@ def on_kernels(network: nn.Module) -> Iterator[list[str]]:
     for layer, subclass in chosen:
         layer.__class__ = subclass
     try:
-        for layer, subclass in chosen:
-            if not all(map(guards.agrees, subclass._trials(layer))):
-                layer.__class__ = subclass.__bases__[0]
+        for layer, _ in chosen:
+            if not _passes_check(layer):
+                _leave_kernel(layer)
         yield list(dict.fromkeys(it._kind for layer, it in chosen if isinstance(layer, it)))
     finally:
-        for layer, subclass in chosen:
-            # A parametrisation may have given it a class of its own since.
-            if type(layer) is subclass:
-                layer.__class__ = subclass.__bases__[0]
+        for layer, _ in chosen:
+            _leave_kernel(layer)
+
+
+def _passes_check(layer: Any) -> bool:
+    try:
+        return all(map(guards.agrees, layer._trials()))
+    # As when a user has given it a weight of another shape, or another dtype.
+    except Exception:
+        return False
+
+
+def _leave_kernel(layer: nn.Module) -> nn.Module:
+    """TorchScript calls this too, as `__prepare_scriptable__`: it cannot compile a kernel."""
+    # A parametrisation may have given it a class of its own since.
+    if "_kind" in vars(type(layer)):
+        layer.__class__ = type(layer).__bases__[0]
+    return layer
 
 
 def _choose_subclasses(network: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
@@ -78,7 +92,7 @@ def _choose_subclasses(network: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
 class Sequential(nn.Sequential):
     """Runs each chain of Linear, LayerNorm, Tanh and ReLU layers as one kernel."""
 
-    _kind = "dense layers"
+    _kind, __prepare_scriptable__ = "dense layers", _leave_kernel
 
     def forward(self, input: Any) -> Any:
         return _through_chains(list(self), input)
@@ -189,7 +203,7 @@ def _chain_trials(modules: Sequence[Any]) -> list[Trial]:
 class Conv2d(nn.Conv2d):
     """Skips zeros, which are most of a board game's planes."""
 
-    _kind = "sparse convolutions"
+    _kind, __prepare_scriptable__ = "sparse convolutions", _leave_kernel
 
     def forward(self, input: Tensor) -> Tensor:
         if not (
@@ -229,7 +243,7 @@ class Conv2d(nn.Conv2d):
 class Linear(nn.Linear):
     """Runs on oneDNN. torch's choice, MKL, leaves out AMD's AVX-512."""
 
-    _kind = "wide layers"
+    _kind, __prepare_scriptable__ = "wide layers", _leave_kernel
 
     def forward(self, input: Tensor) -> Tensor:
         if (
@@ -272,7 +286,7 @@ def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
 class _OnednnLinear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        context.save_for_backward(x, weight)
+        context.save_for_backward(x if weight.requires_grad else None, weight)
         # As a view it could not be changed in place.
         return _onednn_linear(x, weight, bias).detach()
 

@@ -25,6 +25,7 @@ Loss = tuple[Tensor, Mapping[str, Tensor | float]]
 _TERMS = "pg_loss", "baseline_loss", "entropy_loss", "barrier_loss"
 # Past this many logits, torch's threads make up for the cost of its calls.
 _MOST_LOGITS = 2**19
+_ROUNDING = 1e-4
 _POLICY_METHODS = "sample", "log_prob", "entropy"
 
 
@@ -76,7 +77,15 @@ def has_choices(rollout: Rollout) -> bool:
 def logits_of(policy: Policy) -> Tensor | None:
     """Those that a categorical policy was made from, if a kernel can stand in for it."""
     logits = given_logits(policy)
-    return logits if is_plain(logits) and logits.numel() <= _MOST_LOGITS else None
+    if not (is_plain(logits) and logits.numel() <= _MOST_LOGITS):
+        return None
+    return logits if type(policy) is Categorical or _are_normalized(logits) else None
+
+
+def _are_normalized(logits: Tensor) -> bool:
+    """torch takes those of its Categorical to be, even after a change in place. No kernel does."""
+    totals = np.einsum("...a->...", np.exp(logits.numpy(force=True)))  # Faster than `sum`.
+    return bool(abs(totals - 1).max(initial=0) < _ROUNDING)
 
 
 def given_logits(policy: Any) -> Any:
@@ -85,9 +94,11 @@ def given_logits(policy: Any) -> Any:
         return None
     if any(guards.is_replaced(policy, name) for name in _POLICY_METHODS):
         return None
+    # Whatever it has worked out lazily may have been assigned, or changed since.
     if type(policy) is Categorical:
-        return None if "logits" in vars(policy) else policy._given  # They may have been assigned.
-    return policy._param if policy._param is vars(policy).get("logits") else None
+        return None if "logits" in vars(policy) else policy._given
+    is_as_made = policy._param is vars(policy).get("logits") and "probs" not in vars(policy)
+    return policy._param if is_as_made else None
 
 
 def of_logits(

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 
@@ -32,6 +33,11 @@ namespace torchbeast {
   return 1 / (small_exp(std::min(std::max(-x, -30.0F), 30.0F)) + 1);
 }
 
-[[gnu::always_inline]] inline float quick_tanh(float x) { return 1 - (2 * quick_sigmoid(-2 * x)); }
+[[gnu::always_inline]] inline float quick_tanh(float x) {
+  // Below this, the difference would lose more digits than x lacks of its tanh.
+  constexpr float kNearZero = 0.006F;
+  const float far = 1 - (2 * quick_sigmoid(-2 * x));
+  return std::abs(x) < kNearZero ? x : far;
+}
 
 }  // namespace torchbeast
