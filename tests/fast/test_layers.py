@@ -109,7 +109,7 @@ def test_a_layer_whose_check_raises_is_left_to_torch():
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: nn.Sequential(nn.Tanh(), nn.Linear(200, 200)),
+        lambda: nn.Sequential(nn.Tanh(), nn.Linear(200, 200), nn.Tanh()),
         lambda: nn.Sequential(nn.Linear(200, 9), nn.ReLU(), nn.Linear(9, 200)).requires_grad_(
             False
         ),
