@@ -38,6 +38,13 @@ def test_a_draw_reports_a_broken_policy(logits):
     assert set(action.tolist()) <= {0, 1}
 
 
+def test_a_draw_reports_a_nan_that_torch_has_let_through():
+    policy = torch.distributions.Categorical(
+        logits=torch.full((9, 2), math.nan), validate_args=False
+    )
+    assert _draw(policy, True)[1].isnan().all()
+
+
 def with_assigned_probs(logits):
     policy = torch.distributions.Categorical(logits=logits)
     probs = policy.probs * (torch.arange(logits.shape[-1]) == 0)

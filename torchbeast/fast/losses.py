@@ -85,7 +85,7 @@ def logits_of(policy: Policy) -> Tensor | None:
 def _are_normalized(logits: Tensor) -> bool:
     """torch takes those of its Categorical to be, even after a change in place. No kernel does."""
     totals = np.einsum("...a->...", np.exp(logits.numpy(force=True)))  # Faster than `sum`.
-    return bool(abs(totals - 1).max(initial=0) < _ROUNDING)
+    return not (abs(totals - 1) > _ROUNDING).any()  # The kernels are the ones that report a NaN.
 
 
 def given_logits(policy: Any) -> Any:
