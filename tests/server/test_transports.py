@@ -4,12 +4,14 @@ import contextlib
 import os
 import queue
 import signal
+import subprocess
+import tempfile
 
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from support import envs
-from support.commands import DEADLINE, needs_native_grpc, wait_until
+from support.commands import DEADLINE, needs_native_grpc, started, wait_until
 
 from torchbeast.envs.factory import EnvFactory
 from torchbeast.protocol import batched_env_pb2 as wire
@@ -94,3 +96,27 @@ def test_a_stop_reaches_whoever_watches_its_health(server, channel):
     server.stop()
     assert next(states).status == health_pb2.HealthCheckResponse.NOT_SERVING
     assert states.code() != grpc.StatusCode.OK
+
+
+@pytest.mark.slow
+def test_grpcio_exits_while_a_suspended_learner_is_owed_a_reply(monkeypatch):
+    monkeypatch.setenv("TORCHBEAST_NATIVE_GRPC", "OFF")
+    # Its window is wide, so that the reply is held up in the socket and not by flow control.
+    learner = f"""import grpc, os, queue, signal, sys, time
+options = ("grpc.max_receive_message_length", -1), ("grpc.http2.lookahead_bytes", 2**26)
+channel = grpc.insecure_channel(sys.argv[1], options)
+call = channel.stream_stream("/torchbeast.wire.BatchedEnv/Group")
+(requests := queue.SimpleQueue()).put({HELLO})
+replies = call(iter(requests.get, None))
+next(replies), next(replies), requests.put({ACTION}), time.sleep(0.3)
+print(flush=True)
+os.kill(os.getpid(), signal.SIGSTOP)"""
+    env = "--env", "support.envs:Bulky", "--env_kwargs", '{"delay": 1}'
+    with tempfile.TemporaryDirectory() as folder:
+        address = f"unix:{folder}/socket"
+        with started("polybeast_env", "--address", address, *env, stdout=subprocess.PIPE) as server:
+            server.stdout.readline()
+            with started("python", "-c", learner, address, stdout=subprocess.PIPE) as client:
+                assert client.stdout.readline()
+                server.terminate()
+                assert server.wait(DEADLINE) == 0

@@ -210,6 +210,15 @@ class Wide(Counter):
         self.action_space = spaces.Discrete(actions)
 
 
+class Bulky(Counter):
+    """Its observation overfills a socket's buffer."""
+
+    observation_space = spaces.Box(0, 1, (2**20,), np.float32)
+
+    def observe(self, action):
+        return np.zeros(2**20, np.float32)
+
+
 class Task(Counter):
     """An episode of `length` steps pays `total`, and shows that in place of its last action."""
 

@@ -133,6 +133,7 @@ class EnvServer(service.BatchedEnvServicer):
                 while_closing()
 
         asyncio.run(close_workers())
+        self._transport.join(DRAIN_SECONDS)
 
     def _relay(
         self,

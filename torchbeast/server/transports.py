@@ -9,6 +9,7 @@ import functools
 import logging
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -22,13 +23,40 @@ from torchbeast.protocol.access import Access, TokenCheck, uses_native_grpc
 logger = logging.getLogger(__name__)
 
 
+class _CallThreads(concurrent.futures.Executor):
+    """A daemon for each call. grpcio's may never return from a write to a suspended learner."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # Guards the next.
+        self._threads: list[threading.Thread] = []
+
+    def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> concurrent.futures.Future[Any]:
+        future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+
+        def run() -> None:
+            try:
+                future.set_result(fn(*args, **kwargs))
+            except Exception as error:
+                future.set_exception(error)
+
+        (thread := threading.Thread(target=run, name="group", daemon=True)).start()
+        with self._lock:
+            self._threads = [*(it for it in self._threads if it.is_alive()), thread]
+        return future
+
+    def join(self, patience: float) -> None:
+        deadline = time.monotonic() + patience
+        for thread in self._threads:
+            thread.join(deadline - time.monotonic())
+
+
 class Transport:
     """Listens from construction, and answers from `start`. Each call has a thread of its own."""
 
     address: str  # With the port that the system chose in place of port 0.
 
-    def __init__(self, most_calls: int) -> None:
-        self._threads = concurrent.futures.ThreadPoolExecutor(most_calls, "group")
+    def __init__(self) -> None:
+        self._threads: Any = _CallThreads()
         self._handlers: list[grpc.GenericRpcHandler] = []
 
     def add_generic_rpc_handlers(self, handlers: Sequence[grpc.GenericRpcHandler]) -> None:
@@ -53,7 +81,11 @@ class Transport:
 
     def stop(self, grace: float, patience: float) -> None:
         """Cancels the calls that are left after `grace` seconds, and waits for that to be done."""
-        self._threads.shutdown(wait=False)
+        raise NotImplementedError
+
+    def join(self, patience: float) -> None:
+        """Waits for the calls' threads to end, for at most so many seconds."""
+        self._threads.join(patience)
 
 
 def open_transport(
@@ -93,7 +125,7 @@ class _Grpcio(Transport):
     def __init__(
         self, address: str, access: Access, options: Mapping[str, int], most_calls: int
     ) -> None:
-        super().__init__(most_calls)
+        super().__init__()
         self._server = grpc.server(
             self._threads,
             interceptors=[TokenCheck(access)] if access.token else None,
@@ -108,7 +140,6 @@ class _Grpcio(Transport):
 
     def stop(self, grace: float, patience: float) -> None:
         self._server.stop(grace).wait(patience)
-        super().stop(grace, patience)
 
     def _bind(self, access: Access, address: str) -> int:
         if not access.certificate:
@@ -125,7 +156,7 @@ class _Native(Transport):
     def __init__(
         self, address: str, access: Access, options: Mapping[str, int], most_calls: int
     ) -> None:
-        super().__init__(most_calls)
+        super().__init__()
         self._check = TokenCheck(access) if access.token else None
         self._places = threading.Semaphore(most_calls)
         self._dispatcher = threading.Thread(target=self._dispatch, name="calls", daemon=True)
@@ -145,7 +176,6 @@ class _Native(Transport):
     def stop(self, grace: float, patience: float) -> None:
         self._server.stop(grace, patience)
         self._dispatcher.join(patience)
-        super().stop(grace, patience)
 
     def _bind(self, access: Access, options: Mapping[str, int], address: str) -> int:
         self._server = _core.GrpcServer(
