@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import importlib
 import multiprocessing
 import os
 import random
@@ -95,6 +96,23 @@ def test_global_generators_follow_the_seed_and_no_two_groups_share_one(make_lear
     assert torch.equal(first, draws(num_servers=2))
     assert first[..., :3].unique().numel() == first[..., :3].numel()
     assert not (first == draws(num_servers=1, seed=1))[..., :3].any()
+
+
+@pytest.mark.slow
+def test_torch_follows_the_seed_however_late_an_env_imports_it(make_learner):
+    class Late(envs.Counter):
+        def observe(self, action):
+            assert self.t or self.episode or "torch" not in sys.modules
+            return importlib.import_module("torch").rand(4).numpy()
+
+    def draws(seed):
+        settings = {"num_actors": 1, "batch_size": 1, "num_servers": 1, "deterministic": True}
+        with make_learner(Late, Uniform, seed=seed, **settings) as learner:
+            return take(learner, 1)[0].steps.observation
+
+    first = draws(0)
+    assert torch.equal(first, draws(0))
+    assert not (first == draws(1)).any()
 
 
 def test_a_file_that_an_env_leaves_open_is_flushed(served, tmp_path):

@@ -15,8 +15,8 @@ from torchbeast.agents.data import Nest
 from torchbeast.agents.env_actions import EnvActions, torch_dtype
 from torchbeast.envs.factory import EnvFactory, attribute_of
 from torchbeast.envs.faults import ENV_EXCEPTIONS, env_raised
-from torchbeast.envs.members import env_seed
 from torchbeast.envs.old_gym import convert_space
+from torchbeast.envs.seeds import env_seed
 from torchbeast.envs.spaces import Leaf, flatten_space
 from torchbeast.envs.values import info_leaves, part_of
 from torchbeast.errors import UsageError

@@ -1,23 +1,19 @@
 """Builds, seeds, checks, rebuilds and closes the env objects of a group."""
 
 import bisect
-import ctypes
 import itertools
 import logging
 import math
-import random
-import sys
 from collections.abc import Callable, Sequence
-from threading import current_thread, main_thread
 from typing import Any
 
-import numpy as np
 from gymnasium import Env
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from torchbeast.envs.factory import AnyEnv, EnvFactory
 from torchbeast.envs.faults import ENV_EXCEPTIONS, env_raised
 from torchbeast.envs.games import Game
+from torchbeast.envs.seeds import replacement_seed
 from torchbeast.envs.spaces import AnySpace, holdable_part
 from torchbeast.envs.steppers import Block, NativeVectorEnv, Options, SingleEnvs, Stepper
 from torchbeast.envs.values import ActionFormat, InfoFormat, ObservationFormat
@@ -25,11 +21,7 @@ from torchbeast.errors import EnvError, UsageError
 
 logger = logging.getLogger(__name__)
 
-MAX_ENVS_PER_GROUP = 2**16
-
 _SPACES = "observation", "action"
-# ale-py takes 32-bit signed seeds, and a vector env adds each env's position to its seed.
-_SEED_LIMIT = 2**31 - MAX_ENVS_PER_GROUP
 _SCALED_RETURNS = (
     "The env's NormalizeReward wrapper scales its rewards, so the log and evaluation show the "
     "wrapper's returns and not the env's own. For those, drop it and use --normalize_returns."
@@ -136,8 +128,6 @@ class Members:
         env_index, factory = self.env_indices[first], self._factories[first]
         if self._is_abandoned():
             raise EnvError("its learner has left")
-        # A constructor may be the first to import it. A learner's own is not ours to seed.
-        may_seed = "torch" not in sys.modules and current_thread() is main_thread()
         try:
             env = self._envs[first] = factory.make(env_index, self.seeds[first], num_envs)
             self._claims[first] = claim(env, factory.name)
@@ -146,8 +136,6 @@ class Members:
             raise
         except ENV_EXCEPTIONS as error:
             raise env_raised(error, [env_index], "its constructor") from error
-        if may_seed:
-            seed_torch(self.seeds[0])
         return env
 
     def _close(self, first: int) -> None:
@@ -208,32 +196,6 @@ def _players_of(env: AnyEnv) -> tuple[str, ...]:
 
 def _count_of(env: AnyEnv) -> int:
     return env.num_envs if isinstance(env, VectorEnv) else 1
-
-
-def env_seed(run_seed: int | None, env_index: int, resumes: int, restarts: int) -> int:
-    return _draw(run_seed, (env_index, resumes, restarts) if restarts else (env_index, resumes))
-
-
-def replacement_seed(earlier_seed: int, env_index: int) -> int:
-    return _draw(earlier_seed, (env_index,))
-
-
-def seed_global_generators(first_seed: int) -> None:
-    """Those of Python, NumPy, C and, if it is loaded, torch. `first_seed` is the group's."""
-    python, numpy, c = (_draw(first_seed, (0, which)) for which in range(3))
-    random.seed(python)
-    np.random.seed(numpy)
-    ctypes.CDLL(None).srand(c)
-    seed_torch(first_seed)
-
-
-def seed_torch(first_seed: int) -> None:
-    if torch := sys.modules.get("torch"):
-        torch.manual_seed(_draw(first_seed, (0, 3)))
-
-
-def _draw(entropy: int | None, key: tuple[int, ...]) -> int:
-    return int(np.random.SeedSequence(entropy, spawn_key=key).generate_state(1)[0]) % _SEED_LIMIT
 
 
 def claim(env: Any, name: str) -> list[int]:

@@ -12,8 +12,8 @@ from gymnasium.spaces import Discrete
 from torchbeast._core import Ending
 from torchbeast.envs.factory import Tasks
 from torchbeast.envs.games import MAX_PLAYERS
-from torchbeast.envs.members import env_seed
 from torchbeast.envs.old_gym import ANY_ACTION
+from torchbeast.envs.seeds import env_seed
 from torchbeast.envs.spaces import STATE_KEY, AnySpace, flatten_actions, flatten_space, size_of
 from torchbeast.envs.steppers import MAX_OPTIONS_BYTES
 from torchbeast.envs.values import Shapes, info_leaves

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from torchbeast.envs.members import MAX_ENVS_PER_GROUP
+from torchbeast.envs.seeds import MAX_ENVS_PER_GROUP
 from torchbeast.envs.spaces import (
     AnySpace,
     Array,

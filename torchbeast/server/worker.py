@@ -18,7 +18,8 @@ from typing import Any, NamedTuple
 from torchbeast import _env_loop
 from torchbeast.envs.factory import EnvFactory
 from torchbeast.envs.faults import ENV_EXCEPTIONS, env_raised, users_frames
-from torchbeast.envs.members import Members, seed_global_generators
+from torchbeast.envs.members import Members
+from torchbeast.envs.seeds import seed_global_generators
 from torchbeast.errors import EnvError, UsageError
 from torchbeast.protocol import batched_env_pb2 as wire
 from torchbeast.protocol import rpcenv

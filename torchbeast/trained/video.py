@@ -21,7 +21,8 @@ from torchbeast.agents.agent import Agent
 from torchbeast.agents.critic_keys import CriticKeys
 from torchbeast.envs.factory import EnvFactory, Tasks
 from torchbeast.envs.games import Game
-from torchbeast.envs.members import check_statistics, env_seed
+from torchbeast.envs.members import check_statistics
+from torchbeast.envs.seeds import env_seed
 from torchbeast.envs.spaces import holdable_part
 from torchbeast.envs.values import info_of_one
 from torchbeast.errors import UsageError
