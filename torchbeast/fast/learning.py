@@ -164,7 +164,7 @@ class _ReplayedLoss:
         for (whole, positions), gradient in zip(self._weights, backward(*of_results), strict=True):
             if positions is not None:
                 part, gradient = gradient, np.zeros(whole.shape, np.float32)
-                gradient.put(positions, part)
+                gradient.reshape(-1)[positions] = part.reshape(positions.shape)
             totals[whole] = totals[whole] + gradient if whole in totals else gradient
         return with_known_gradients(sum(terms.values()), [*totals], [*totals.values()]), terms
 

@@ -33,7 +33,9 @@ class Weight(NamedTuple):
     def part(self, index: Any) -> "Weight":
         """As if it were indexed."""
         every = np.arange(self.whole.numel()).reshape(self.whole.shape)
-        return Weight(self.whole, (every if self.positions is None else self.positions)[index])
+        positions = (every if self.positions is None else self.positions)[index]
+        # In any other memory order, NumPy would copy them at each use.
+        return Weight(self.whole, np.ascontiguousarray(positions))
 
 
 class Input(NamedTuple):
