@@ -8,7 +8,6 @@ import os
 import re
 import secrets
 import socket
-import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -20,6 +19,7 @@ import torch.distributed as dist
 from torch.distributed import DistError, PrefixStore, Store
 
 from torchbeast.collective.meeting import Meeting, error_of, name_ranks
+from torchbeast.daemons import start_daemon
 from torchbeast.errors import CollectiveError, UsageError
 
 T = TypeVar("T")
@@ -140,16 +140,7 @@ def read_key(store: Store, key: str) -> str | None:
 
 def in_thread(work: Callable[[], T]) -> "concurrent.futures.Future[T]":
     """For a call to a store, which a dead network holds for ever. Its thread holds up no exit."""
-    future = concurrent.futures.Future[T]()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="torchbeast store", daemon=True).start()
-    return future
+    return start_daemon(work, "torchbeast store")[1]
 
 
 def attempts(timeout: float) -> Iterator[None]:

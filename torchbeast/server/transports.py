@@ -17,6 +17,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from torchbeast import _core
+from torchbeast.daemons import start_daemon
 from torchbeast.errors import UsageError
 from torchbeast.protocol.access import Access, TokenCheck, uses_native_grpc
 
@@ -31,15 +32,7 @@ class _CallThreads(concurrent.futures.Executor):
         self._threads: list[threading.Thread] = []
 
     def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> concurrent.futures.Future[Any]:
-        future: concurrent.futures.Future[Any] = concurrent.futures.Future()
-
-        def run() -> None:
-            try:
-                future.set_result(fn(*args, **kwargs))
-            except Exception as error:
-                future.set_exception(error)
-
-        (thread := threading.Thread(target=run, name="group", daemon=True)).start()
+        thread, future = start_daemon(functools.partial(fn, *args, **kwargs), "group")
         with self._lock:
             self._threads = [*(it for it in self._threads if it.is_alive()), thread]
         return future
